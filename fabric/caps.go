@@ -11,17 +11,25 @@ type Caps uint64
 
 // The capabilities that a provider may have.
 const (
-	Messages      Caps = 1 << iota // untagged messages
-	Tagged                         // tagged messages
-	RMA                            // remote read and write
-	Atomics                        // remote atomics, done by the target's CPU
-	Counters                       // counting in place of completions
-	MultiRecv                      // one receive buffer for many messages
-	OtherHosts                     // reaches peers on other hosts
-	DeviceAtomics                  // remote atomics, done by the target's device
+	Messages       Caps = 1 << iota // untagged messages
+	Tagged                          // tagged messages
+	RMA                             // remote read and write
+	Atomics                         // remote atomics, done by the target's CPU
+	Counters                        // counting in place of completions
+	MultiRecv                       // one receive buffer for many messages
+	OtherHosts                      // reaches peers on other hosts
+	DeviceAtomics                   // remote atomics, done by the target's device
+	Requests                        // [Request] and [Detach]
+	DomainObjects                   // regions and counters of a domain, [Counter.TakeErrors] and [AddressVector.InsertContext]
+	SplitCQ                         // [EndpointConfig.RecvCQ]
+	SendOptions                     // [Report], and [WithData] on a Send
+	OrderedAtomics                  // [Ordered]
 )
 
-var capNames = []string{"messages", "tagged", "rma", "atomics", "counters", "multi-recv", "other-hosts", "device-atomics"}
+var capNames = []string{
+	"messages", "tagged", "rma", "atomics", "counters", "multi-recv", "other-hosts", "device-atomics",
+	"requests", "domain-objects", "split-cq", "send-options", "ordered-atomics",
+}
 
 // Has reports whether c holds all of want.
 func (c Caps) Has(want Caps) bool { return c&want == want }

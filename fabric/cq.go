@@ -10,10 +10,11 @@ import (
 // of the endpoints bound to it.
 type CQConfig struct {
 	// Size is the number of unread completions at which posts that would add
-	// to them get ErrAgain. Accepted operations always find room. Default 16384.
+	// to them get ErrAgain. When that many are errors, quiet posts do too.
+	// Accepted operations always find room. Default 16384.
 	Size int
 	// ManualProgress starts no goroutine. Data then moves only in progress
-	// calls: Read, Wait, Arm, Progress, Peek, Flush, Counter.Wait and Close.
+	// calls: Read, Arm, Progress, Peek, Flush, Close, and any wait that blocks.
 	ManualProgress bool
 	// SingleGoroutine promises that calls never overlap on the queue, its
 	// endpoints, and their channels, counters, regions and address vectors.
@@ -70,9 +71,11 @@ const (
 	OpReady
 	// OpCollective ends a collective operation.
 	OpCollective
+	// OpRequest ends a round for which [Request.Notify] was called.
+	OpRequest
 )
 
-var opNames = [...]string{"event", "send", "recv", "read", "write", "atomic", "remote write", "release", "peer lost", "ready", "collective"}
+var opNames = [...]string{"event", "send", "recv", "read", "write", "atomic", "remote write", "release", "peer lost", "ready", "collective", "request"}
 
 func (o Op) String() string {
 	if int(o) < len(opNames) {
@@ -91,6 +94,7 @@ type Completion struct {
 	Size    int    // the message's full length: above Len if it was truncated
 	Offset  int    // where the bytes lie in a Multi buffer, or in the region for OpRemoteWrite
 	Op      Op
+	HasData bool  // for OpRecv, the message was sent [WithData]
 	Err     error // nil, or an *OpError
 }
 
@@ -98,8 +102,9 @@ type Completion struct {
 // operation that fails is counted as an error, and has a completion too.
 // Implementations embed [UnsupportedCounter].
 //
-// A counter is cheap, and is also how a layer blocks: its handler calls Add,
-// and the goroutine in Wait drives progress until then.
+// A counter is cheap, and any number of goroutines may wait on counters. So it is
+// also how a layer blocks for what is not a post: its handler calls Add, and the
+// goroutine in Wait drives progress until then.
 type Counter interface {
 	// Value returns the counts so far. It makes no progress.
 	Value() (successes, errors uint64)
@@ -110,6 +115,9 @@ type Counter interface {
 	// error. It returns ctx.Err() if ctx ends first, and [ErrClosed] if the
 	// counter or its endpoint is closed first.
 	Wait(ctx context.Context, threshold uint64) error
+	// TakeErrors returns the number of errors and the latest of them, and sets
+	// that number back to 0. Thresholds no longer count them.
+	TakeErrors() (n uint64, latest error)
 	// Close ends the waits. It is optional: an unused counter is garbage.
 	Close() error
 

@@ -4,7 +4,8 @@
 // A program imports a provider, finds it with [Discover] and opens a [Domain].
 // There it opens a completion queue ([CQ]), an [AddressVector] and an
 // [Endpoint]. It gives the endpoint's [Name] to its peers by any means, inserts
-// theirs, posts operations, and reads their completions.
+// theirs, posts operations, and reads their completions. Or it names a [Request]
+// in its posts, and waits for that.
 //
 // A post never blocks. It is either refused with an error, and did nothing, or
 // accepted, and ends exactly once. The buffers of an accepted operation belong

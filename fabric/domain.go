@@ -1,6 +1,7 @@
 package fabric
 
 import (
+	"context"
 	"log/slog"
 	"strconv"
 	"time"
@@ -43,6 +44,14 @@ type Domain interface {
 	OpenCQ(CQConfig) (CQ, error)
 	OpenAddressVector() (AddressVector, error)
 	OpenEndpoint(EndpointConfig) (Endpoint, error)
+	// OpenCounter opens a counter for all the domain's endpoints and regions. Its
+	// Wait makes progress on each CQ whose operations it has counted or, once a
+	// region of the domain has it, on every CQ.
+	OpenCounter() (Counter, error)
+	// Register makes a region that peers reach through any of the domain's
+	// endpoints, present or future, with one handle. Its counter must be the
+	// domain's too. Closing it counts as a call on every endpoint.
+	Register(buf []byte, cfg RegionConfig) (Region, error)
 	// Close closes the endpoints, and then all else that is open in the domain.
 	Close() error
 
@@ -80,6 +89,9 @@ type AddressVector interface {
 	Insert(Name) (Peer, error)
 	// InsertAll inserts all the names or, on an error, none.
 	InsertAll([]Name) ([]Peer, error)
+	// InsertContext is InsertAll, but gives up on a look-up when ctx ends. The
+	// error then matches ctx.Err().
+	InsertContext(ctx context.Context, names ...Name) ([]Peer, error)
 	// Remove undoes one Insert. The last one acts as [Endpoint.Disconnect],
 	// with [ErrBadPeer], and drops the peer's unreceived messages.
 	Remove(Peer) error

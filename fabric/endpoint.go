@@ -8,6 +8,11 @@ import "context"
 type EndpointConfig struct {
 	CQ        CQ
 	Addresses AddressVector
+	// RecvCQ, if set, takes the completions of receives, and [OpRemoteWrite], in
+	// place of CQ. From then on the two queues share one lock, and progress on
+	// either serves both. So they must agree in ManualProgress and SingleGoroutine,
+	// and unless they share already, one of them must have no endpoint yet.
+	RecvCQ CQ
 
 	// Listen is a well-known address, host:port. Port 0 picks a free one, and an
 	// empty host means all. Without Listen, the endpoint has an ephemeral name.
@@ -68,11 +73,15 @@ type Channel interface {
 	Read(buf []byte, op RMAOp) error
 	// Write copies buf, followed by op.Rest, to a peer's region. It completes
 	// when the target's CPU can see the bytes. Remote accesses are not ordered,
-	// among themselves or with messages, except by [Fence].
+	// among themselves or with messages, except by [Fence] and [Ordered].
 	Write(buf []byte, op RMAOp) error
 	// Atomic applies each element of operand to the matching element in a peer's
-	// region. The operand and op.Compare are copied by the post.
+	// region. The operand and op.Compare are copied by the post. An [AtomicRead]
+	// has no operand, and reads as many elements as op.Result holds.
 	Atomic(operand []byte, op AtomicOp) error
+
+	// NewRequest returns a request for this channel's posts.
+	NewRequest() (Request, error)
 
 	// Post queues c as it is, as a completion of this channel. It is never
 	// refused for lack of room: it is how a layer ends work of its own.

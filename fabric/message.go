@@ -24,7 +24,8 @@ const (
 	// earlier messages are on their way. For all but Recv.
 	Fence
 	// WithData makes a Write raise an [OpRemoteWrite] completion with its Data
-	// at the target, on the channel of the same number.
+	// at the target, on the channel of the same number. On a Send it sets HasData
+	// for the receiver, who can then tell a Data of 0 from none.
 	WithData
 	// Multi makes an Untagged Recv take many messages. Each has its own
 	// completion, and starts at an Offset that is a multiple of 8. The buffer is
@@ -38,6 +39,19 @@ const (
 	// completion follows when it is worth trying again. Several refusals may
 	// share one. None follows if the cause was a full CQ.
 	NotifyReady
+	// Report gives a completion on success to an operation that has Inject or a
+	// Counter. It excludes Quiet.
+	Report
+	// Ordered makes an Atomic take effect after the earlier atomics to its peer on
+	// its channel. Unlike Fence it costs no round trip, unless a device does them.
+	Ordered
+	// Detach makes a post wait for room where it would get ErrAgain, and uses its
+	// [Request] for that wait alone. Once it has room the request is done with it,
+	// and it goes on as a post that named none. Later posts to the same queue wait
+	// behind it or, with no request, are refused. The request gets a completion
+	// only if a cancel or a close ends the post first, which then had no effect.
+	// For channels from OpenChannel.
+	Detach
 )
 
 // A SendOp describes a send.
@@ -49,6 +63,7 @@ type SendOp struct {
 	Flags   Flags
 	Counter Counter  // if set, counts the send, which is then Quiet
 	Rest    [][]byte // further pieces of the message, after the first buffer
+	Request Request  // if set, takes the send's completion
 }
 
 // A RecvOp describes a receive. It matches the earliest message from From whose
@@ -63,6 +78,7 @@ type RecvOp struct {
 	Rest    [][]byte // further pieces of the buffer
 	MinFree int      // see Multi
 	Claimed Ticket   // if set, receives that message, in place of matching
+	Request Request  // if set, takes the receive's completion
 }
 
 // A Ticket names a claimed message, for one [RecvOp].
@@ -70,9 +86,10 @@ type Ticket uint64
 
 // A Message describes one that has arrived, and has not been received.
 type Message struct {
-	From   Peer
-	Tag    uint64
-	Data   uint64
-	Size   int
-	Ticket Ticket // set if it was claimed
+	From    Peer
+	Tag     uint64
+	Data    uint64
+	Size    int
+	Ticket  Ticket // set if it was claimed
+	HasData bool   // it was sent [WithData]
 }

@@ -33,7 +33,7 @@ type RegionConfig struct {
 }
 
 // A Region is registered memory. Peers reach it through the endpoint that
-// registered it. Implementations embed [UnsupportedRegion].
+// registered it, or through any if the domain did. Implementations embed [UnsupportedRegion].
 type Region interface {
 	// Handle is what a peer needs for access. It is zero for a local region.
 	Handle() Handle
@@ -54,6 +54,7 @@ type RMAOp struct {
 	Flags   Flags
 	Counter Counter  // if set, counts the operation, which is then Quiet
 	Rest    [][]byte // further pieces of the local buffer
+	Request Request  // if set, takes the operation's completion
 }
 
 // An AtomicOp describes a remote atomic on one element or an array. Each element
@@ -69,6 +70,7 @@ type AtomicOp struct {
 	Context uint64
 	Flags   Flags
 	Counter Counter // if set, counts the operation, which is then Quiet
+	Request Request // if set, takes the operation's completion
 }
 
 // An AtomicKind is what an atomic does to an element.
@@ -85,13 +87,14 @@ const (
 	AtomicXor
 	AtomicSwap
 	AtomicCompareSwap
+	AtomicRead // fetches, and changes nothing
 )
 
 func (k AtomicKind) String() string {
-	if k < AtomicAdd || k > AtomicCompareSwap {
+	if k < AtomicAdd || k > AtomicRead {
 		return "atomic kind " + strconv.Itoa(int(k))
 	}
-	return [...]string{"add", "min", "max", "and", "or", "xor", "swap", "compare-swap"}[k-1]
+	return [...]string{"add", "min", "max", "and", "or", "xor", "swap", "compare-swap", "read"}[k-1]
 }
 
 // A DataType is the type of an atomic's elements.
@@ -128,7 +131,7 @@ func (t DataType) String() string {
 // An AtomicSet is a set of atomics, each with and without fetching.
 // The zero value is empty.
 type AtomicSet struct {
-	types [AtomicCompareSwap + 1]uint16 // a bit for each DataType
+	types [AtomicRead + 1]uint16 // a bit for each DataType
 }
 
 // Has reports whether the set holds that kind of atomic on that type.

@@ -33,6 +33,10 @@ func (UnsupportedDomain) OpenAddressVector() (AddressVector, error) {
 func (UnsupportedDomain) OpenEndpoint(EndpointConfig) (Endpoint, error) {
 	return nil, unsupported("OpenEndpoint")
 }
+func (UnsupportedDomain) OpenCounter() (Counter, error) { return nil, unsupported("OpenCounter") }
+func (UnsupportedDomain) Register([]byte, RegionConfig) (Region, error) {
+	return nil, unsupported("Register")
+}
 func (UnsupportedDomain) Close() error { return unsupported("Close") }
 
 // UnsupportedAddressVector is the [AddressVector] that supports nothing.
@@ -45,6 +49,9 @@ func (UnsupportedAddressVector) embedsUnsupportedAddressVector() {}
 func (UnsupportedAddressVector) Insert(Name) (Peer, error) { return AnyPeer, unsupported("Insert") }
 func (UnsupportedAddressVector) InsertAll([]Name) ([]Peer, error) {
 	return nil, unsupported("InsertAll")
+}
+func (UnsupportedAddressVector) InsertContext(context.Context, ...Name) ([]Peer, error) {
+	return nil, unsupported("InsertContext")
 }
 func (UnsupportedAddressVector) Remove(Peer) error         { return unsupported("Remove") }
 func (UnsupportedAddressVector) Lookup(Peer) (Name, error) { return Name{}, unsupported("Lookup") }
@@ -73,7 +80,23 @@ func (UnsupportedCounter) embedsUnsupportedCounter() {}
 func (UnsupportedCounter) Value() (successes, errors uint64)  { return 0, 0 }
 func (UnsupportedCounter) Add(uint64)                         {}
 func (UnsupportedCounter) Wait(context.Context, uint64) error { return unsupported("Wait") }
+func (UnsupportedCounter) TakeErrors() (uint64, error)        { return 0, unsupported("TakeErrors") }
 func (UnsupportedCounter) Close() error                       { return unsupported("Close") }
+
+// UnsupportedRequest is the [Request] that supports nothing.
+type UnsupportedRequest struct{}
+
+var _ Request = UnsupportedRequest{}
+
+func (UnsupportedRequest) embedsUnsupportedRequest() {}
+
+func (UnsupportedRequest) Wait(context.Context) ([]Completion, error) {
+	return nil, unsupported("Wait")
+}
+func (UnsupportedRequest) Await(context.Context) error { return unsupported("Await") }
+func (UnsupportedRequest) Done() bool                  { return true }
+func (UnsupportedRequest) Cancel()                     {}
+func (UnsupportedRequest) Notify(uint64)               {}
 
 // UnsupportedChannel is the [Channel] that supports nothing.
 type UnsupportedChannel struct{}
@@ -91,6 +114,7 @@ func (UnsupportedChannel) Cancel(uint64) error           { return unsupported("C
 func (UnsupportedChannel) Read([]byte, RMAOp) error      { return unsupported("Read") }
 func (UnsupportedChannel) Write([]byte, RMAOp) error     { return unsupported("Write") }
 func (UnsupportedChannel) Atomic([]byte, AtomicOp) error { return unsupported("Atomic") }
+func (UnsupportedChannel) NewRequest() (Request, error)  { return nil, unsupported("NewRequest") }
 func (UnsupportedChannel) Post(Completion) error         { return unsupported("Post") }
 func (UnsupportedChannel) Close() error                  { return unsupported("Close") }
 
