@@ -91,7 +91,6 @@ func badArguments(r *rank) {
 		r.allFail(fabric.ErrInvalid, map[string]error{
 			"an unknown flag":                send(buf, fabric.SendOp{Flags: 1 << 31}),
 			"Multi on a send":                send(buf, fabric.SendOp{Flags: fabric.Multi}),
-			"WithData on a send":             send(buf, fabric.SendOp{Flags: fabric.WithData}),
 			"an untagged send with a tag":    send(buf, fabric.SendOp{Tag: 1, Flags: fabric.Untagged}),
 			"a long inject":                  send(tooLong, fabric.SendOp{Flags: fabric.Inject}),
 			"a long inject in pieces":        send(buf, fabric.SendOp{Flags: fabric.Inject, Rest: [][]byte{tooLong[8:]}}),
@@ -115,6 +114,9 @@ func badArguments(r *rank) {
 			"a short result":                 atomic(buf, fabric.AtomicOp{Kind: add.Kind, Type: add.Type, Result: buf[:4]}),
 			"nothing to compare":             atomic(buf, fabric.AtomicOp{Kind: fabric.AtomicCompareSwap, Type: add.Type}),
 		})
+		if !r.info.Caps.Has(fabric.SendOptions) {
+			require.Error(r, send(buf, fabric.SendOp{Flags: fabric.WithData}), "WithData on a send, without the capability")
+		}
 		require.Error(r, atomic(buf, fabric.AtomicOp{Kind: fabric.AtomicXor, Type: fabric.Float64}), "a bitwise atomic on floats")
 		require.Error(r, r.ep.Send(buf, fabric.SendOp{To: fabric.AnyPeer}), "a send to any peer")
 		require.Error(r, r.ep.Write(buf, fabric.RMAOp{Region: t.handle}), "a write to any peer")
