@@ -141,19 +141,12 @@ func (ep *endpoint) endLinks() {
 			p.link.end(fabric.ErrClosed)
 		}
 	}
-	ep.dismissGreeters()
-}
-
-func (ep *endpoint) dismissGreeters() {
-	for !ep.greeting.empty() {
-		ep.greeting.first().drop()
-	}
-	ep.w.settle()
+	ep.dropIncoming()
 }
 
 // abandon closes the connections that did not drain in time, and any that come later.
 func (ep *endpoint) abandon() {
-	ep.dismissGreeters()
+	ep.dropIncoming()
 	for !ep.conns.empty() {
 		ep.conns.first().giveUp()
 		ep.w.settle()
@@ -179,7 +172,7 @@ func (ep *endpoint) finishClose() error {
 	err := errors.Join(append(errs, ep.closePorts())...)
 	for _, p := range ep.peers {
 		if p != nil {
-			ep.av.release(p.handle, false)
+			ep.av.table.Release(p.handle)
 		}
 	}
 	ep.peers = nil
@@ -200,7 +193,5 @@ func (ep *endpoint) unbind() {
 	defer d.mu.Unlock()
 	d.endpoints = without(d.endpoints, ep)
 	ep.cq.users--
-	ep.av.mu.Lock()
-	defer ep.av.mu.Unlock()
-	ep.av.endpoints = without(ep.av.endpoints, ep)
+	ep.av.unbind(ep)
 }

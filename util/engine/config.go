@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
 
 // Fixed limits. They are part of the wire protocol.
@@ -16,9 +17,9 @@ const (
 	maxPieces   = 1024
 	maxChannels = 4096
 	maxAtomic   = 8192
-	minWindow   = 1 << 10
-	maxWindow   = 1 << 30
-	maxDepth    = 1 << 20
+	minWindow   = handshake.MinWindow
+	maxWindow   = handshake.MaxWindow
+	maxDepth    = handshake.MaxDepth
 )
 
 func invalid(format string, args ...any) error { // any: as in fmt

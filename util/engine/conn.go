@@ -1,19 +1,42 @@
 package engine
 
 import (
+	"errors"
 	"io"
 	"time"
+
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
 
+var errHungUp = errors.New("it ended the link, or its process is gone")
+
+// A connection's state only moves down this diagram.
+//
+//	Port.Dial --> dialing
+//	                 | Up
+//	Host.Accept --> handshake ----> waiting    accepted connections only
+//	                 |   |           |   |
+//	         welcome |   +-----------|---+ refusal
+//	                 v               |   |
+//	              admitted <---------+   |
+//	                 | its link ends     |
+//	                 v by choice         |
+//	              draining <-------------+
+//	                 | all is sent, or the linger time is over
+//	                 v
+//	               dead   <-- drop, from any state above
+//	                 | the transport's call has returned
+//	                 v
+//	              closed  <-- the teardown of a link that failed
 type connState uint8
 
 const (
-	connDialing  connState = iota // the medium is not up yet
-	connGreeting                  // in the handshake
-	connWaiting                   // proved, and waits for the peer's older link to end
-	connAdmitted
-	connDraining // delivers what was sent, and ignores what comes
-	connDead     // about to be closed
+	connDialing   connState = iota // the medium is not up yet
+	connHandshake                  // the handshake is under way
+	connWaiting                    // the peer has proved itself, but has another link or dial
+	connAdmitted                   // carries a link's frames
+	connDraining                   // delivers what was sent, and ignores what comes
+	connDead                       // about to be closed
 	connClosed
 )
 
@@ -23,41 +46,51 @@ type Conn struct {
 	state connState
 	host  *Host
 	wire  Link
-	timer *Timer
-	hs    *handshake
+	timer *Timer // what it means depends on the state: see timeout
 
-	inConns, inGreeting node[Conn]
-	greeter             bool // in endpoint.greeting
+	// Until the handshake ends, a dialed connection has a dialer, and an accepted
+	// one has an admission and is in endpointSetup.incoming.
+	dialer    *handshake.Dialer
+	admission *admission
+	unsent    []byte // of the handshake, which wait for Writable
 
-	carried  bool // it was admitted, so what it drains matters
-	deadline time.Duration
-	orphans  []*op // that end when it is closed
+	inConns, inIncoming node[Conn]
+
+	wasAdmitted   bool // so what it drains matters
+	drainDeadline time.Duration
+	orphans       []*op // that end when it is closed
 }
 
 func (ep *endpoint) newConn(h *Host) *Conn {
-	c := &Conn{host: h, hs: new(handshake)}
-	c.inConns.owner, c.inGreeting.owner = c, c
+	c := &Conn{host: h}
+	c.inConns.owner, c.inIncoming.owner = c, c
 	c.timer = ep.w.newTimer(c.timeout)
 	return c
+}
+
+// attach gives the connection its transport's link, which it must then close.
+func (c *Conn) attach(wire Link) {
+	c.wire = wire
+	c.host.ep.conns.push(&c.inConns)
 }
 
 // Up says that a dialed link is connected.
 func (c *Conn) Up() {
 	if c.state == connDialing {
-		c.state = connGreeting
-		c.link.routeAnswered()
-		c.sendHello()
+		c.state = connHandshake
+		c.link.dialConnected(c)
 	}
 }
 
 // Receive takes the next bytes from the peer. It keeps no reference to them.
 func (c *Conn) Receive(data []byte) {
 	if c.state != connAdmitted {
-		c.greet(data)
+		c.receiveHandshake(data)
 		return
 	}
 	l := c.link
-	if l.arrivals++; l.in.left|l.in.have != 0 || l.err != nil {
+	l.arrivals++
+	if l.in.left|l.in.have != 0 || l.err != nil {
 		l.receive(data)
 	} else if n := l.receiveStraight(data); n < len(data) {
 		l.receive(data[n:])
@@ -79,10 +112,10 @@ func (c *Conn) Placed(n int) { c.link.placed(n) }
 
 // Writable says that Send may take more, after a short count.
 func (c *Conn) Writable() {
-	if c.hs != nil && c.state < connDead {
-		c.sendPending()
+	if len(c.unsent) > 0 && c.state < connDead {
+		c.flushHandshake()
 	}
-	if l := c.link; c.state == connAdmitted && c.hs == nil && l.err == nil && !l.ready {
+	if l := c.link; c.state == connAdmitted && len(c.unsent) == 0 && l.err == nil && !l.ready {
 		l.ready = true
 		l.touch()
 	}
@@ -100,52 +133,38 @@ func (c *Conn) Down(cause error) {
 		l.graceful = false
 		l.fail(lost(cause))
 	case c.state != connDraining && l != nil:
-		l.routeFailed(cause)
+		l.dialFailed(cause)
 	default:
 		c.drop()
 	}
 }
 
 func (c *Conn) timeout() {
-	switch c.state {
-	case connDialing:
-		c.link.routeSilent()
-	case connGreeting:
-		if c.link != nil {
-			c.link.routeMute()
-		} else {
-			c.reject(verdictSlow)
-		}
-	case connWaiting:
-		c.supersede()
-	case connDraining:
+	switch {
+	case c.dialer != nil:
+		c.link.dialTimedOut(c)
+	case c.state == connHandshake:
+		c.refuse(handshake.VerdictSlow)
+	case c.state == connWaiting:
+		c.breakOldLink()
+	case c.state == connDraining:
 		c.checkDrained()
 	}
 }
 
-func (c *Conn) leaveGreeting() {
-	if ep := c.host.ep; c.greeter {
-		c.greeter = false
-		ep.greeting.remove(&c.inGreeting)
-		ep.greeters--
-	}
-}
-
-// admitted ends the handshake.
-func (c *Conn) admitted(l *link) {
-	c.leaveGreeting()
-	c.timer.Stop()
-	c.link, c.state, c.carried = l, connAdmitted, true
+// admit makes the connection carry l.
+func (c *Conn) admit(l *link) {
+	c.endHandshake()
+	c.link, c.state, c.wasAdmitted = l, connAdmitted, true
 }
 
 // drop closes the connection soon. It is safe inside an upcall.
 func (c *Conn) drop() {
 	if c.state < connDead {
-		if c.greeter {
+		if c.admission != nil {
 			c.host.ep.stats.Rejected++
 		}
-		c.leaveGreeting()
-		c.timer.Stop()
+		c.endHandshake()
 		c.state, c.link = connDead, nil
 		c.host.ep.w.later(c.close)
 	}
@@ -157,9 +176,8 @@ func (c *Conn) drain() {
 		return
 	}
 	ep := c.host.ep
-	c.leaveGreeting()
-	c.timer.Stop()
-	c.state, c.link, c.deadline = connDraining, nil, ep.w.now()+ep.dom.cfg.Linger
+	c.endHandshake()
+	c.state, c.link, c.drainDeadline = connDraining, nil, ep.w.now()+ep.dom.cfg.Linger
 	ep.w.later(c.checkDrained)
 }
 
@@ -167,9 +185,9 @@ func (c *Conn) checkDrained() {
 	w := c.host.ep.w
 	switch {
 	case c.state != connDraining:
-	case (c.hs == nil || len(c.hs.pending) == 0) && c.wire.Shutdown():
+	case len(c.unsent) == 0 && c.wire.Shutdown():
 		c.drop()
-	case w.now() >= c.deadline:
+	case w.now() >= c.drainDeadline:
 		c.giveUp()
 	default:
 		c.timer.Reset(lingerTick)
@@ -179,7 +197,7 @@ func (c *Conn) checkDrained() {
 
 // giveUp closes a connection that may not have drained.
 func (c *Conn) giveUp() {
-	if ep := c.host.ep; c.carried && c.state == connDraining {
+	if ep := c.host.ep; c.wasAdmitted && c.state == connDraining {
 		ep.undelivered(ep.lingerOver())
 	}
 	c.drop()
@@ -190,8 +208,7 @@ func (c *Conn) close() {
 		return
 	}
 	ep := c.host.ep
-	c.leaveGreeting()
-	c.timer.Stop()
+	c.endHandshake()
 	c.state, c.link = connClosed, nil
 	c.wire.Close()
 	ep.conns.remove(&c.inConns)

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -10,6 +11,7 @@ import (
 	"sync"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
 
 // An endpoint is guarded by its worker's lock.
@@ -37,16 +39,10 @@ type endpoint struct {
 	registrar *Host
 	registers Registrar // its port
 
-	name   fabric.Name
-	secret secret
-	id     instance
-	claims []claim
-	serial uint64 // orders its handshake messages
-
+	name     fabric.Name
+	identity handshake.Identity
+	setup    endpointSetup
 	conns    list[Conn] // all that are open
-	greeting list[Conn] // those that came in and are not admitted yet
-	greeters int
-	byID     map[instance]*link
 
 	spaces     []*space // by channel number
 	claimed    map[fabric.Ticket]*message
@@ -90,7 +86,7 @@ func (d *domain) openEndpoint(cfg fabric.EndpointConfig) (*endpoint, error) {
 	}
 	var listen netip.AddrPort
 	if cfg.Listen != "" {
-		addrs, err := resolve(cfg.Listen, d.cfg.ConnectTimeout)
+		addrs, err := d.resolver().Resolve(context.Background(), cfg.Listen)
 		if err != nil {
 			return nil, fmt.Errorf("listen: %w", err)
 		}
@@ -107,11 +103,12 @@ func (d *domain) openEndpoint(cfg fabric.EndpointConfig) (*endpoint, error) {
 	}
 	ep := &endpoint{
 		cfg: cfg, dom: d, cq: q, av: av, log: d.cfg.Logger, media: slices.Clone(d.media),
-		byID: map[instance]*link{}, claimed: map[fabric.Ticket]*message{}, regions: map[uint64]*region{},
+		claimed: map[fabric.Ticket]*message{}, regions: map[uint64]*region{},
 	}
 	ep.channel = channel{w: w, ep: ep, space: ep.spaceFor(0), reportLoss: cfg.ReportLoss, queue: &w.done}
 	ep.budgets[forBytes].limit, ep.budgets[forSlots].limit = d.cfg.UnexpectedBytes, cfg.Announcements
-	d.world.random(ep.id[:])
+	ep.identity.Realm = av.realm
+	d.world.random(ep.identity.Instance[:])
 	if err := ep.openPorts(listen); err != nil {
 		_ = ep.closePorts() // the first error says more
 		return nil, err
@@ -120,9 +117,7 @@ func (d *domain) openEndpoint(cfg fabric.EndpointConfig) (*endpoint, error) {
 	q.users++
 	d.endpoints = append(d.endpoints, ep)
 	w.endpoints = append(w.endpoints, ep)
-	av.mu.Lock()
-	av.endpoints = append(av.endpoints, ep)
-	av.mu.Unlock()
+	av.bind(ep)
 	w.poke()
 	ep.log.Debug("endpoint open", "name", ep.name.String())
 	return ep, nil
@@ -173,10 +168,10 @@ func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 	if listen.IsValid() {
 		return ep.nameWellKnown(addresses)
 	}
-	ep.dom.world.random(ep.secret[:])
-	ep.claims = []claim{ep.secret.claim()}
+	ep.dom.world.random(ep.identity.Secret[:])
+	ep.identity.Claims = []handshake.NameClaim{ep.identity.Secret.Claim()}
 	var err error
-	ep.name, err = fabric.NameParts{Secret: ep.secret, Host: ep.av.host, Addresses: addresses}.Name()
+	ep.name, err = fabric.NameParts{Secret: ep.identity.Secret, Host: ep.av.table.Host, Addresses: addresses}.Name()
 	return err
 }
 
@@ -191,11 +186,11 @@ func (ep *endpoint) nameWellKnown(addresses []fabric.Address) error {
 		return err
 	}
 	ep.name = name.WithKey(ep.cfg.Key)
-	ep.secret = ep.name.Parts().Secret
+	ep.identity.Secret = ep.name.Parts().Secret
 	for _, a := range addresses {
-		if addr, err := netip.ParseAddrPort(a.Addr); err == nil && len(ep.claims) < maxClaims {
-			if c := ep.secret.claimAt(addr, ep.av.host); !slices.Contains(ep.claims, c) {
-				ep.claims = append(ep.claims, c)
+		if addr, err := netip.ParseAddrPort(a.Addr); err == nil && len(ep.identity.Claims) < handshake.MaxClaims {
+			if c := ep.identity.Secret.ClaimAt(addr, ep.av.table.Host); !slices.Contains(ep.identity.Claims, c) {
+				ep.identity.Claims = append(ep.identity.Claims, c)
 			}
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
 
 // An exposed endpoint has one op in each state that a frame can name, and regions,
@@ -224,8 +225,8 @@ func TestComingAndGoingIsBounded(t *testing.T) {
 	r := newRig(t, newSimNet(1), fabric.DomainConfig{UnexpectedBytes: 1}, fabric.EndpointConfig{Window: 1})
 	for range 2000 {
 		p := r.dialIn()
-		if verdict := p.prove(r.ep.secret, persona{}); verdict != 0 {
-			require.EqualValues(t, verdictBusy, verdict)
+		if verdict := p.prove(r.ep.identity.Secret, persona{}); verdict != 0 {
+			require.EqualValues(t, handshake.VerdictBusy, verdict)
 			require.LessOrEqual(t, r.ep.Stats().QueuedBytes, 1025*minWindow)
 			return
 		}

@@ -1,77 +1,71 @@
 package engine
 
 import (
-	"bytes"
-	"crypto/sha256"
 	"errors"
 	"time"
 
-	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
+
+// This file acts on what package handshake decides: first for a connection that
+// this side dialed, then for one that it accepted.
 
 const (
-	// maxGreeters bounds incoming connections that are not admitted yet. The
+	// maxIncoming bounds accepted connections that are not admitted yet. The
 	// oldest gives way, and dials again if it is a real peer.
-	maxGreeters = 4096
-	// succession is how long a peer's old link has to deliver and go down by
-	// itself, once the peer has dialed anew.
-	succession = 250 * time.Millisecond
+	maxIncoming = 4096
+	// oldLinkGrace is how long a peer's old link may be silent before it is
+	// broken, once the peer has dialed anew.
+	oldLinkGrace = 250 * time.Millisecond
 )
 
-func (ep *endpoint) accept(h *Host, wire Link) *Conn {
-	if ep.greeters == maxGreeters {
-		ep.greeting.first().reject(verdictSlow)
-	}
-	c := ep.newConn(h)
-	c.wire, c.state, c.hs.expect, c.greeter = wire, connGreeting, greetHello, true
-	ep.conns.push(&c.inConns)
-	ep.greeting.push(&c.inGreeting)
-	ep.greeters++
-	c.timer.Reset(ep.dom.cfg.ConnectTimeout)
-	return c
+// An endpointSetup is what an endpoint keeps about its handshakes.
+type endpointSetup struct {
+	serial      uint64     // of the last terms that it sent
+	incoming    list[Conn] // accepted and not admitted yet, oldest first
+	numIncoming int
+	byInstance  map[handshake.Instance]*link // by who is at the other end; aliases are left out
 }
 
-func (c *Conn) say(message []byte) {
-	c.hs.pending = append(c.hs.pending, message...)
-	if !c.hs.stuck {
-		c.sendPending()
-	}
+// An admission is the state of an accepted connection until it is admitted.
+type admission struct {
+	acceptor  *handshake.Acceptor
+	applicant *handshake.Applicant // once it has proved itself
+
+	oldLink  *link  // that it waits for, in connWaiting
+	oldCount uint64 // that link's deliveryCount at the last look
 }
 
-// sendPending ends the handshake's hold on the transport once its last byte has left.
-func (c *Conn) sendPending() {
-	hs := c.hs
-	if len(hs.pending) > 0 {
-		hs.pending = hs.pending[c.wire.Send([][]byte{hs.pending}):]
-	}
-	if hs.stuck = len(hs.pending) > 0; hs.stuck {
-		c.host.ep.w.poke()
-	} else if c.state == connAdmitted {
-		c.hs = nil
+func (ep *endpoint) nextTerms() handshake.Terms {
+	ep.setup.serial++
+	return handshake.Terms{Serial: ep.setup.serial, Window: uint32(ep.cfg.Window), Depth: uint32(ep.cfg.Depth)}
+}
+
+func (c *Conn) sendHandshake(message []byte) {
+	blocked := len(c.unsent) > 0
+	c.unsent = append(c.unsent, message...)
+	if !blocked {
+		c.flushHandshake()
 	}
 }
 
-// greet takes bytes that come before admission.
-func (c *Conn) greet(data []byte) {
+func (c *Conn) flushHandshake() {
+	n := c.wire.Send([][]byte{c.unsent})
+	if n == len(c.unsent) {
+		c.unsent = nil
+		return
+	}
+	c.unsent = c.unsent[n:]
+	c.host.ep.w.poke()
+}
+
+// receiveHandshake takes bytes that come before admission. Frames may follow them.
+func (c *Conn) receiveHandshake(data []byte) {
 	for len(data) > 0 && c.state < connAdmitted && (c.link == nil || c.link.err == nil) {
-		message, rest, err := c.hs.next(data)
-		if data = rest; message != nil {
-			err = c.hear(greetingKind(message[5]), message)
-		}
-		if err == nil {
-			continue
-		}
-		if c.link != nil {
-			c.link.routeFailed(err)
-			return
-		}
-		c.host.Log.Info("connection refused", "link", c.wire, "error", err)
-		if errors.Is(err, errWrongSecret) {
-			c.reject(verdictSecret)
-		} else if errors.Is(err, fabric.ErrNotAdmitted) {
-			c.reject(verdictVersion)
+		if c.dialer != nil {
+			data = c.receiveAsDialer(data)
 		} else {
-			c.drop()
+			data = c.receiveAsAcceptor(data)
 		}
 	}
 	if len(data) > 0 && c.state == connAdmitted {
@@ -79,186 +73,156 @@ func (c *Conn) greet(data []byte) {
 	}
 }
 
-func (c *Conn) hear(kind greetingKind, message []byte) error {
-	hs, body := c.hs, message[greetingHeader:]
-	switch {
-	case c.state != connGreeting:
-	case kind == greetVerdict && c.link != nil && len(body) == verdictSize:
-		return c.hearVerdict(body)
-	case kind != hs.expect:
-	case kind == greetHello && len(body) == helloSize:
-		c.hearHello(message)
-		return nil
-	case kind == greetChallenge && len(body) == challengeSize:
-		return c.hearChallenge(message)
-	case kind == greetProof && len(body) >= proofFixed && (len(body)-proofFixed)%len(claim{}) == 0:
-		return c.hearProof(message)
-	}
-	return violation("a handshake message out of turn")
-}
-
-// opening is a message's start: its header, a fresh nonce, and who is speaking.
-func (c *Conn) opening(kind greetingKind, size int) []byte {
-	ep := c.host.ep
-	var nonce [16]byte
-	ep.dom.world.random(nonce[:])
-	return append(append(greeting(kind, size), nonce[:]...), ep.id[:]...)
-}
-
-// digest adds to the transcript, and sums it up.
-func (hs *handshake) digest(b []byte) [sha256.Size]byte {
-	hs.transcript = append(hs.transcript, b...)
-	return sha256.Sum256(hs.transcript)
-}
-
-func (c *Conn) sendHello() {
-	hello := c.opening(greetHello, helloSize)
-	c.hs.transcript, c.hs.expect = hello, greetChallenge
-	c.say(hello)
-}
-
-func (c *Conn) hearHello(hello []byte) {
-	ep, hs := c.host.ep, c.hs
-	hs.transcript, hs.expect, hs.peerID = hello, greetProof, instance(hello[greetingHeader+16:])
-	challenge := append(c.opening(greetChallenge, challengeSize), ep.av.realm[:]...)
-	digest := hs.digest(challenge)
-	proof := ep.secret.sign(acceptorPurpose, digest[:])
-	hs.transcript = append(hs.transcript, proof[:]...) // so that the dialer's proof is good for this secret alone
-	c.say(append(challenge, proof[:]...))
-}
-
-func (c *Conn) hearChallenge(challenge []byte) error {
-	ep, hs, l := c.host.ep, c.hs, c.link
-	signed := len(challenge) - len(mac{})
-	digest := hs.digest(challenge[:signed])
-	if !l.dialer.secret.signed(acceptorPurpose, digest[:], mac(challenge[signed:])) {
-		return errWrongSecret
-	}
-	c.timer.Stop() // it is the peer, and from here on at worst slow
-	hs.transcript = append(hs.transcript, challenge[signed:]...)
-	hs.peerID = instance(challenge[greetingHeader+16:])
-	if hs.peerID == ep.id { // under another of its addresses
-		l.abandonDial()
-		l.w.later(l.loopBack)
-		return nil
-	}
-	if err := c.admit(); err != nil {
-		return err
-	}
-
-	// One endpoint under two names gets two links. This side is nameless on the
-	// second, which would otherwise replace the first.
-	ticket, claims, alias := ep.secret.sign(ticketPurpose, append(challenge[greetingHeader+32:signed:signed], ep.id[:]...)), ep.claims, byte(0)
-	if other := ep.byID[hs.peerID]; other != nil && other.err == nil {
-		ep.dom.world.random(ticket[:])
-		claims, alias = nil, 1
-	} else {
-		l.know(hs.peerID)
-	}
-	message := ep.nextTerms().appendTo(greeting(greetProof, proofFixed+len(claims)*len(claim{})))
-	message = append(append(message, alias), ticket[:16]...)
-	for _, claim := range claims {
-		message = append(message, claim[:]...)
-	}
-	digest = hs.digest(message)
-	theirs, own := l.dialer.secret.sign(dialerPurpose, digest[:]), ep.secret.sign(ownPurpose, digest[:])
-	hs.expect = greetVerdict
-	c.say(append(append(message, theirs[:]...), own[:]...))
-	return nil
-}
-
-func (c *Conn) admit() error {
+// admitTransport lets the transport do its part, once the peer has proved itself.
+func (c *Conn) admitTransport() error {
 	if a, ok := c.wire.(Admitter); ok {
 		return a.Admit()
 	}
 	return nil
 }
 
-func (c *Conn) hearProof(message []byte) error {
-	hs := c.hs
-	signed := len(message) - 2*len(mac{})
-	cred := &credential{digest: hs.digest(message[:signed]), proof: mac(message[signed+len(mac{}):])}
-	if !c.host.ep.secret.signed(dialerPurpose, cred.digest[:], mac(message[signed:])) {
-		return errWrongSecret
+func (c *Conn) receiveAsDialer(data []byte) (rest []byte) {
+	l := c.link
+	outcome, rest, err := c.dialer.Receive(data)
+	switch outcome {
+	case handshake.Challenged:
+		err = c.sendProof()
+	case handshake.ReachedSelf:
+		l.abandonDial()
+		l.ep.w.later(l.loopBack)
+	case handshake.Welcomed:
+		err = c.onWelcome()
+	case handshake.Crossed:
+		l.redialAfterPause()
+	case handshake.TooSlow:
+		l.redial()
 	}
-	body := message[greetingHeader:signed]
-	t, ok := parseTerms(body)
-	if !ok {
-		return violation("impossible terms")
+	if err != nil {
+		l.dialFailed(err)
+		return nil
 	}
-	hs.terms, hs.alias, hs.cred = t, body[termsSize] != 0, cred
-	cred.ticket = [16]byte(body[termsSize+1:])
-	for b := body[termsSize+1+len(cred.ticket):]; len(b) > 0; b = b[len(claim{}):] {
-		cred.claims = append(cred.claims, claim(b))
+	return rest
+}
+
+func (c *Conn) sendProof() error {
+	ep, peer := c.host.ep, c.dialer.Peer()
+	c.timer.Stop() // it is the peer, and from here on at worst slow
+	if err := c.admitTransport(); err != nil {
+		return err
 	}
-	c.seat()
+	if other := ep.setup.byInstance[peer]; other != nil && other.err == nil {
+		c.sendHandshake(c.dialer.ProveAsAlias(ep.nextTerms()))
+		return nil
+	}
+	c.link.setInstance(peer)
+	c.sendHandshake(c.dialer.Prove(ep.nextTerms()))
 	return nil
 }
 
-// seat decides what becomes of a dialer that has proved itself.
-//
-// When both sides dial at once, a dial that has not sent its proof gives way.
-// If both have, the dial of the lower instance wins.
-func (c *Conn) seat() {
-	ep, hs := c.host.ep, c.hs
-	p := ep.addPeer(ep.av.identify(hs.cred))
-	l := p.link
+func (c *Conn) onWelcome() error {
+	if len(c.unsent) > 0 {
+		return handshake.ErrBadWelcome
+	}
+	l := c.link
+	l.setup.reason = l.setup.dialing.plan.Explain()
+	l.establish(c, c.dialer.Terms())
+	l.ep.w.later(l.retryPendingConn)
+	return nil
+}
+
+func (ep *endpoint) accept(h *Host, wire Link) *Conn {
+	s := &ep.setup
+	if s.numIncoming == maxIncoming {
+		s.incoming.first().refuse(handshake.VerdictSlow)
+	}
+	c := ep.newConn(h)
+	c.attach(wire)
+	c.state = connHandshake
+	c.admission = &admission{acceptor: handshake.NewAcceptor(&ep.identity, ep.dom.world.random)}
+	s.incoming.push(&c.inIncoming)
+	s.numIncoming++
+	c.timer.Reset(ep.dom.cfg.ConnectTimeout)
+	return c
+}
+
+// endHandshake frees what the handshake needed, however it has ended.
+func (c *Conn) endHandshake() {
+	if c.admission != nil {
+		s := &c.host.ep.setup
+		s.incoming.remove(&c.inIncoming)
+		s.numIncoming--
+	}
+	c.dialer, c.admission = nil, nil
+	c.timer.Stop()
+}
+
+// dropIncoming drops all accepted connections that are not admitted yet.
+func (ep *endpoint) dropIncoming() {
+	for !ep.setup.incoming.empty() {
+		ep.setup.incoming.first().drop()
+	}
+	ep.w.settle()
+}
+
+func (c *Conn) receiveAsAcceptor(data []byte) (rest []byte) {
+	reply, applicant, rest, err := c.admission.acceptor.Receive(data)
 	switch {
-	case l == nil && ep.closing:
-		c.reject(verdictClosing)
-	case l == nil && ep.overdrawn():
-		c.reject(verdictBusy)
-	case l == nil:
-		c.welcome(p)
-	case l.up && l.peerID == hs.peerID && hs.terms.serial < l.serial:
-		c.reject(verdictCrossed) // the loser, come late
-	case l.up || l.err != nil:
-		c.queueBehind(l)
-		c.timer.Reset(succession)
-	case l.conn == nil || l.conn.hs.expect != greetVerdict || l.conn.hs.peerID != hs.peerID:
-		c.welcome(p)
-	case bytes.Compare(ep.id[:], hs.peerID[:]) < 0:
-		c.reject(verdictCrossed)
-	default:
-		// This side's dial may have been welcomed, used and ended already: its verdict tells.
-		c.queueBehind(l)
+	case err != nil:
+		c.host.Log.Info("connection refused", "link", c.wire, "error", err)
+		if verdict, ok := handshake.VerdictFor(err); ok {
+			c.refuse(verdict)
+		} else {
+			c.drop()
+		}
+	case reply != nil:
+		c.sendHandshake(reply)
+	case applicant != nil:
+		c.admission.applicant = applicant
+		c.resolve()
+	}
+	return rest
+}
+
+// resolve welcomes or refuses a dialer that has proved itself, or has it wait.
+func (c *Conn) resolve() {
+	ep, applicant := c.host.ep, c.admission.applicant
+	p := ep.addPeer(ep.av.table.Identify(applicant.Credential))
+	switch action, verdict := handshake.Resolve(ep.situation(p.link), applicant); action {
+	case handshake.Admit:
+		c.welcome(p, applicant)
+	case handshake.Refuse:
+		c.refuse(verdict)
+	case handshake.WaitForLinkEnd:
+		c.waitFor(p.link)
+		c.timer.Reset(oldLinkGrace)
+	case handshake.WaitForVerdict:
+		c.waitFor(p.link)
 		c.timer.Stop()
 	}
 	ep.reclaim(p)
 }
 
-func (c *Conn) queueBehind(l *link) {
-	if l.successor != nil && l.successor.state == connWaiting {
-		l.successor.reject(verdictCrossed)
+// situation describes the endpoint and its link to an applicant, which may be nil.
+func (ep *endpoint) situation(l *link) handshake.Situation {
+	s := handshake.Situation{Self: ep.identity.Instance, Closing: ep.closing}
+	switch {
+	case l == nil:
+		s.Link, s.Full = handshake.NoLink, ep.overdrawn()
+	case l.up:
+		s.Link, s.LinkPeer, s.LinkSerial = handshake.Established, l.setup.peer, l.setup.peerSerial
+	case l.err != nil:
+		s.Link = handshake.DialFailed
+	case l.conn != nil && l.conn.dialer != nil && l.conn.dialer.AwaitsVerdict():
+		s.Link, s.LinkPeer = handshake.AwaitingVerdict, l.conn.dialer.Peer()
+	default:
+		s.Link = handshake.Dialing
 	}
-	l.successor, c.state, c.hs.old, c.hs.seen = c, connWaiting, l, l.delivered()
+	return s
 }
 
-// reseat decides anew about a connection that waits, now that the link has changed.
-func (l *link) reseat() {
-	next := l.successor
-	if l.successor = nil; next != nil && next.state == connWaiting {
-		next.seat()
-	}
-}
-
-// delivered changes while the peer's bytes are still coming.
-func (l *link) delivered() uint64 { return l.activity + l.arrivals }
-
-// supersede breaks the peer's old link, unless that is still delivering.
-func (c *Conn) supersede() {
-	hs := c.hs
-	if now := hs.old.delivered(); now != hs.seen && hs.old.peerID == hs.peerID {
-		hs.seen = now
-		c.timer.Reset(succession)
-		return
-	}
-	hs.old.fail(lost(errors.New("it restarted or gave the link up, and has dialed anew")))
-}
-
-func (c *Conn) welcome(p *peer) {
-	ep, hs := c.host.ep, c.hs
-	if err := c.admit(); err != nil {
+func (c *Conn) welcome(p *peer, applicant *handshake.Applicant) {
+	ep := c.host.ep
+	if err := c.admitTransport(); err != nil {
 		c.host.Log.Warn("cannot set up a link", "link", c.wire, "error", err)
 		c.drop()
 		return
@@ -268,54 +232,55 @@ func (c *Conn) welcome(p *peer) {
 		l = ep.newLink(p)
 	}
 	l.abandonDial()
-	if !hs.alias {
-		l.know(hs.peerID)
+	if !applicant.Alias {
+		l.setInstance(applicant.Instance)
 	}
-	l.reason = "the peer dialed, and this was the first transport that worked for it"
-	c.say(verdictMessage(ep.nextTerms(), verdictWelcome))
-	l.establish(c, hs.terms)
-	if hs.stuck {
-		l.ready = false
-	} else {
-		c.hs = nil
+	l.setup.reason = "the peer dialed, and this was the first transport that worked for it"
+	c.sendHandshake(handshake.Welcome(ep.nextTerms()))
+	l.establish(c, applicant.Terms)
+	if len(c.unsent) > 0 {
+		l.ready = false // until Writable has sent the rest of the welcome
 	}
 }
 
-func verdictMessage(t terms, v verdict) []byte {
-	return append(t.appendTo(greeting(greetVerdict, verdictSize)), byte(v))
-}
-
-func (c *Conn) reject(v verdict) {
-	if v != verdictCrossed {
+func (c *Conn) refuse(v handshake.Verdict) {
+	if v != handshake.VerdictCrossed {
 		c.host.ep.stats.Rejected++
 	}
-	c.say(verdictMessage(terms{}, v))
+	c.sendHandshake(handshake.Refusal(v))
 	c.drain()
 }
 
-func (c *Conn) hearVerdict(body []byte) error {
-	l := c.link
-	switch v := verdict(body[termsSize]); v {
-	case verdictWelcome:
-		t, ok := parseTerms(body)
-		if !ok || c.hs.expect != greetVerdict || c.hs.stuck {
-			return violation("a welcome out of turn")
-		}
-		l.reason, c.hs = l.dialer.explain(l.ep.media), nil
-		l.establish(c, t)
-		l.w.later(l.reseat)
-	case verdictCrossed, verdictSlow:
-		// Only a peer that has proved itself may ask without end.
-		if l.dialer.retries++; c.hs.expect != greetVerdict && (v == verdictCrossed || l.dialer.retries > maxRetries) {
-			return violation("it keeps asking for another dial")
-		}
-		if v == verdictCrossed {
-			l.awaitWinner()
-		} else {
-			l.redial()
-		}
-	default:
-		return v.err()
+// waitFor makes c the link's pending connection, in place of any earlier one.
+func (c *Conn) waitFor(l *link) {
+	if earlier := l.setup.pendingConn; earlier != nil && earlier.state == connWaiting {
+		earlier.refuse(handshake.VerdictCrossed)
 	}
-	return nil
+	l.setup.pendingConn, c.state = c, connWaiting
+	c.admission.oldLink, c.admission.oldCount = l, l.deliveryCount()
+}
+
+// retryPendingConn decides anew about a connection that waits, now that the link
+// has come up, lost an attempt, or ended.
+func (l *link) retryPendingConn() {
+	c := l.setup.pendingConn
+	l.setup.pendingConn = nil
+	if c != nil && c.state == connWaiting {
+		c.resolve()
+	}
+}
+
+// deliveryCount changes for as long as the peer's bytes are still coming.
+func (l *link) deliveryCount() uint64 { return l.activity + l.arrivals }
+
+// breakOldLink ends the link that c waits for, unless that is still delivering.
+func (c *Conn) breakOldLink() {
+	a := c.admission
+	count := a.oldLink.deliveryCount()
+	if count != a.oldCount && a.oldLink.setup.peer == a.applicant.Instance {
+		a.oldCount = count
+		c.timer.Reset(oldLinkGrace)
+		return
+	}
+	a.oldLink.fail(lost(errors.New("it restarted or gave the link up, and has dialed anew")))
 }

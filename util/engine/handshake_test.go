@@ -12,12 +12,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
 
 func TestWrongSecretIsRefused(t *testing.T) {
 	r := plainRig(t, newSimNet(1))
 	p := r.dialIn()
-	require.EqualValues(t, verdictSecret, p.prove([16]byte{9}, persona{}))
+	require.EqualValues(t, handshake.VerdictSecret, p.prove([16]byte{9}, persona{}))
 	p.write(rawFrame(frameEager, 0, 0, 0, 0, 0))
 	require.True(t, p.dropped())
 	require.Zero(t, r.ep.Stats().Unexpected)
@@ -32,15 +33,15 @@ func TestImpostorStaysStranger(t *testing.T) {
 		r := plainRig(t, newSimNet(1))
 		honest, h := r.admit(victim[0])
 		p := r.dialIn()
-		require.Zero(t, p.prove(r.ep.secret, impostor))
+		require.Zero(t, p.prove(r.ep.identity.Secret, impostor))
 		require.NotEqual(t, h, p.sender())
 		require.Equal(t, h, honest.sender())
 	})
 	t.Run("inserted after", func(t *testing.T) {
 		r := plainRig(t, newSimNet(1))
 		honest, p := r.dialIn(), r.dialIn()
-		require.Zero(t, honest.prove(r.ep.secret, persona{secret: victim, claim: impostor.claim}))
-		require.Zero(t, p.prove(r.ep.secret, impostor))
+		require.Zero(t, honest.prove(r.ep.identity.Secret, persona{secret: victim, claim: impostor.claim}))
+		require.Zero(t, p.prove(r.ep.identity.Secret, impostor))
 		h := r.insert(rawName(victim))
 		require.NotEqual(t, h, p.sender())
 		require.Equal(t, h, honest.sender())
@@ -63,7 +64,7 @@ func TestImpostorStaysStranger(t *testing.T) {
 		in.write(unsigned, rawMAC(impostor.secret, "weft acceptor ", hello, unsigned))
 		proof := in.read()
 		body, own := proof[:len(proof)-64], proof[len(proof)-32:]
-		out.write(body, rawMAC(target.ep.secret, "weft dialer ", hello, challenge, body), own)
+		out.write(body, rawMAC(target.ep.identity.Secret, "weft dialer ", hello, challenge, body), own)
 		require.Zero(t, out.read()[24], "it knows the target's secret, so it is admitted")
 		require.NotEqual(t, h, out.sender())
 	})
@@ -74,7 +75,7 @@ func TestImpostorStaysStranger(t *testing.T) {
 		require.NoError(t, victim.ep.Send(nil, fabric.SendOp{To: victim.insert(target.ep.Name()), Tag: 5}))
 		runAll(target, victim)
 		out := target.dialIn()
-		require.Zero(t, out.prove(target.ep.secret, persona{ticket: ticket}))
+		require.Zero(t, out.prove(target.ep.identity.Secret, persona{ticket: ticket}))
 		require.NotEqual(t, target.insert(victim.ep.Name()), out.sender())
 	})
 }
@@ -93,9 +94,9 @@ func TestReplayedHandshakeIsRefused(t *testing.T) {
 	again.write(hello)
 	again.read()
 	again.write(proof)
-	require.EqualValues(t, verdictSecret, again.read()[24])
+	require.EqualValues(t, handshake.VerdictSecret, again.read()[24])
 	out.write(proof)
-	require.EqualValues(t, verdictWelcome, out.read()[24])
+	require.EqualValues(t, handshake.VerdictWelcome, out.read()[24])
 }
 
 func TestVersionMismatchIsNamed(t *testing.T) {
@@ -107,7 +108,7 @@ func TestVersionMismatchIsNamed(t *testing.T) {
 	p.write(future)
 	answer := p.read()
 	require.Equal(t, []byte("WEFT\x01"), answer[:5], "the answer must tell this side's version")
-	require.EqualValues(t, verdictVersion, answer[24])
+	require.EqualValues(t, handshake.VerdictVersion, answer[24])
 	require.Contains(t, r.log.String(), named)
 
 	require.NoError(t, r.ep.Send(nil, fabric.SendOp{To: r.insert(rawName([16]byte{1}))}))
@@ -121,12 +122,12 @@ func TestSilentDialersAreBounded(t *testing.T) {
 	r := plainRig(t, newSimNet(1))
 	first := r.dialIn()
 	r.run()
-	for range maxGreeters {
+	for range maxIncoming {
 		r.dialIn()
 	}
 	r.run()
-	require.EqualValues(t, verdictSlow, first.read()[24])
-	require.Equal(t, maxGreeters, r.ep.greeters)
+	require.EqualValues(t, handshake.VerdictSlow, first.read()[24])
+	require.Equal(t, maxIncoming, r.ep.setup.numIncoming)
 	for range 2 { // the connect timeout, and then the linger time
 		r.net.now += 11 * time.Second
 		r.run()
@@ -139,17 +140,17 @@ func TestUnprovedVerdictCannotSpinDialer(t *testing.T) {
 	r := plainRig(t, newSimNet(1))
 	require.NoError(t, r.ep.Send(nil, fabric.SendOp{To: r.insert(rawName([16]byte{1}))}))
 	for i := 0; i < 100 && len(r.done) == 0; i++ {
-		r.answer().write(rawGreeting(4, make([]byte, 16), []byte{byte(verdictCrossed)}))
+		r.answer().write(rawGreeting(4, make([]byte, 16), []byte{byte(handshake.VerdictCrossed)}))
 	}
 	require.ErrorIs(t, r.one().Err, fabric.ErrPeerLost)
 }
 
 // The first link's welcome is still on its way when the second link's dial arrives.
 func TestRedialOvertakesWelcome(t *testing.T) {
-	for _, ids := range [][2]instance{{{1}, {2}}, {{2}, {1}}} {
+	for _, ids := range [][2]handshake.Instance{{{1}, {2}}, {{2}, {1}}} {
 		net := newSimNet(1)
 		a, b := plainRig(t, net), plainRig(t, net)
-		a.ep.id, b.ep.id = ids[0], ids[1]
+		a.ep.identity.Instance, b.ep.identity.Instance = ids[0], ids[1]
 		toB := a.insert(b.ep.Name())
 		require.NoError(t, b.ep.Recv(nil, fabric.RecvOp{From: b.insert(a.ep.Name()), Tag: 1}))
 		first := b.port.wires[0]
@@ -179,10 +180,10 @@ func TestRedialOvertakesWelcome(t *testing.T) {
 func TestCrossedDialWaitsForSlowWinner(t *testing.T) {
 	net := newSimNet(1)
 	a, b := plainRig(t, net), plainRig(t, net)
-	a.ep.id, b.ep.id = instance{1}, instance{2}
+	a.ep.identity.Instance, b.ep.identity.Instance = handshake.Instance{1}, handshake.Instance{2}
 	require.NoError(t, a.ep.Send(nil, fabric.SendOp{To: a.insert(b.ep.Name())}))
 	winner := a.port.wires[0]
-	for winner.conn.hs.expect != greetVerdict {
+	for !winner.conn.dialer.AwaitsVerdict() {
 		winner.step(true)
 		winner.peer.step(true)
 		b.run()
@@ -267,7 +268,7 @@ func FuzzHandshake(f *testing.F) {
 			in.write(hello)
 			proof := rawGreeting(3, data, make([]byte, 64))
 			proof, proved = proof[:len(proof)-64], true
-			in.write(proof, rawMAC(r.ep.secret, "weft dialer ", hello, in.read(), proof), make([]byte, 32))
+			in.write(proof, rawMAC(r.ep.identity.Secret, "weft dialer ", hello, in.read(), proof), make([]byte, 32))
 		case 3:
 			out.write(data)
 		case 4:
@@ -279,9 +280,7 @@ func FuzzHandshake(f *testing.F) {
 		require.NotContains(t, string(in.read()), "payload")
 		require.True(t, mode%5 == 4 || !bytes.Contains(out.read(), []byte("payload")), "a payload left before admission")
 		for n := r.ep.conns.head; n != nil; n = n.next {
-			if hs := n.owner.hs; hs != nil {
-				require.Less(t, len(hs.in)+len(hs.transcript)+len(hs.pending), 3*maxGreeting)
-			}
+			require.Less(t, len(n.owner.unsent), 1024) // FuzzReceive in package handshake bounds the rest
 		}
 		p, other := r.admit(2)
 		ended := r.take()

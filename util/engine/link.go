@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
 
 // A link is one life of the conversation with a peer. It begins at first use,
@@ -69,15 +70,10 @@ type link struct {
 	stalled                int
 	activity, activitySeen uint64 // counts steps of payload
 
-	conn      *Conn // the one that is admitted, or being dialed
-	dialer    *dialer
-	pause     *Timer // before the next dial
-	successor *Conn  // a newer connection from the peer, which waits for this one to end
-	graceful  bool
-	peerID    instance
-	serial    uint64 // of the peer's last handshake message
-	reason    string
-	label     string
+	conn     *Conn // the one that is admitted, or being dialed
+	setup    linkSetup
+	graceful bool
+	label    string
 }
 
 func (ep *endpoint) newLink(p *peer) *link {
@@ -96,12 +92,12 @@ func (ep *endpoint) linkTo(p *peer) *link {
 }
 
 // establish gives the link its admitted connection.
-func (l *link) establish(c *Conn, t terms) {
+func (l *link) establish(c *Conn, t handshake.Terms) {
 	ep := l.ep
-	c.admitted(l)
-	l.conn, l.wire, l.dialer = c, c.wire, nil
+	l.finishSetup(c, t)
+	l.conn, l.wire = c, c.wire
 	l.up, l.ready, l.coalesce, l.batch = true, true, c.host.traits.Coalesce, c.host.traits.Batch
-	l.window, l.depth, l.serial = int(t.window), int(t.depth), t.serial
+	l.window, l.depth = int(t.Window), int(t.Depth)
 	l.eagerLimit = min(ep.cfg.EagerLimit, largestEager(l.window))
 	l.tinyLimit = min(l.eagerLimit, smallestBuffer)
 	if l.copyLimit, l.gatherLimit = 64, memoryGather; l.coalesce {
@@ -122,24 +118,12 @@ func (l *link) establish(c *Conn, t terms) {
 	}
 }
 
-// know notes which endpoint is at the other end.
-func (l *link) know(id instance) {
-	l.forget()
-	l.peerID, l.ep.byID[id] = id, l
-}
-
-func (l *link) forget() {
-	if l.ep.byID[l.peerID] == l {
-		delete(l.ep.byID, l.peerID)
-	}
-}
-
 func (l *link) describe() string {
 	if l.label == "" {
 		if l.up && l.err == nil {
 			l.label = l.conn.host.name + " " + l.wire.String()
-		} else if e, _ := l.ep.av.lookup(l.from); !e.name.IsZero() {
-			return e.name.String()
+		} else if e, _ := l.ep.av.table.Lookup(l.from); !e.Name.IsZero() {
+			return e.Name.String()
 		}
 	}
 	return l.label
@@ -171,8 +155,7 @@ func (l *link) end(err error) {
 func (l *link) teardown() {
 	ep, p := l.ep, l.peer
 	l.stall.Stop()
-	l.pause.Stop()
-	l.forget()
+	l.cancelSetup()
 	ep.stopBarriers(l.err, func(b *barrier) bool { return slices.Contains(b.links, l) })
 	if l.up {
 		ep.stats.Links--
@@ -198,7 +181,7 @@ func (l *link) teardown() {
 		c.drain()
 	}
 	l.w.pool.put(l.in.flat)
-	l.in, l.out, l.conn, l.wire, l.dialer = inbox{}, outbox{}, nil, nil, nil
+	l.in, l.out, l.conn, l.wire = inbox{}, outbox{}, nil, nil
 	for _, o := range ops {
 		ep.finish(o, l.err)
 	}
@@ -217,7 +200,7 @@ func (l *link) teardown() {
 	p.link, p.lost = nil, l.err
 	ep.retryNotices()
 	l.reportLoss()
-	l.reseat()
+	l.retryPendingConn()
 	ep.reclaim(p)
 }
 

@@ -33,10 +33,9 @@ func (l *link) loopBack() {
 		l.w.ports = append(l.w.ports, ep.self.port)
 	}
 	c := ep.newConn(ep.self)
-	c.wire, _ = ep.self.port.Dial(Target{}, c) // it cannot fail
-	c.hs = nil
-	ep.conns.push(&c.inConns)
-	l.reason = "the peer is this endpoint"
+	wire, _ := ep.self.port.Dial(Target{}, c) // it cannot fail
+	c.attach(wire)
+	l.setup.reason = "the peer is this endpoint"
 	l.establish(c, ep.nextTerms())
 }
 

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/address"
 )
 
 // A peer is what one endpoint keeps for one handle that it has used.
@@ -18,7 +19,7 @@ type peer struct {
 
 // knownPeer returns the state for a handle, or nil if there is none yet.
 func (ep *endpoint) knownPeer(h fabric.Peer) *peer {
-	if slot := uint(slotOf(h)); slot < uint(len(ep.peers)) {
+	if slot := uint(address.Slot(h)); slot < uint(len(ep.peers)) {
 		if p := ep.peers[slot]; p != nil && p.handle == h {
 			return p
 		}
@@ -39,7 +40,7 @@ func (ep *endpoint) peer(h fabric.Peer) *peer {
 	if p := ep.knownPeer(h); p != nil {
 		return p
 	}
-	if !ep.av.hold(h) {
+	if !ep.av.table.Hold(h) {
 		return nil
 	}
 	return ep.addPeer(h)
@@ -48,10 +49,10 @@ func (ep *endpoint) peer(h fabric.Peer) *peer {
 // addPeer takes over one hold of the handle.
 func (ep *endpoint) addPeer(h fabric.Peer) *peer {
 	if p := ep.knownPeer(h); p != nil {
-		ep.av.release(h, false)
+		ep.av.table.Release(h)
 		return p
 	}
-	slot := int(slotOf(h))
+	slot := int(address.Slot(h))
 	if more := slot + 1 - len(ep.peers); more > 0 {
 		ep.peers = append(ep.peers, make([]*peer, more)...)
 	}
@@ -61,8 +62,8 @@ func (ep *endpoint) addPeer(h fabric.Peer) *peer {
 
 // reclaim forgets a stranger that has no link and nothing queued.
 func (ep *endpoint) reclaim(p *peer) {
-	if p.link == nil && p.queued == 0 && ep.knownPeer(p.handle) == p && ep.av.release(p.handle, true) {
-		ep.peers[slotOf(p.handle)] = nil
+	if p.link == nil && p.queued == 0 && ep.knownPeer(p.handle) == p && ep.av.table.ReleaseStranger(p.handle) {
+		ep.peers[address.Slot(p.handle)] = nil
 	}
 }
 
@@ -79,7 +80,7 @@ func (ep *endpoint) removePeer(h fabric.Peer) {
 		w.settle()
 	}
 	ep.dropMessages(func(m *message) bool { return m.peer == p }, p)
-	ep.peers[slotOf(h)] = nil
+	ep.peers[address.Slot(h)] = nil
 }
 
 func (ep *endpoint) Disconnect(h fabric.Peer) error {
@@ -99,7 +100,7 @@ func (ep *endpoint) visit(op string, h fabric.Peer) (*peer, error) {
 	if ep.closing {
 		err = fabric.ErrClosed
 	} else if p == nil {
-		_, err = ep.av.lookup(h)
+		_, err = ep.av.table.Lookup(h)
 	}
 	if err != nil {
 		return nil, &fabric.OpError{Op: op, Peer: h, Err: err}
@@ -112,7 +113,7 @@ func (ep *endpoint) PeerInfo(h fabric.Peer) (fabric.PeerInfo, error) {
 	defer ep.w.unlock()
 	p, err := ep.visit("describe", h)
 	var info fabric.PeerInfo
-	if e, _ := ep.av.lookup(h); err == nil && ep.isSelf(&e) {
+	if e, _ := ep.av.table.Lookup(h); err == nil && ep.isSelf(e) {
 		info.Path = selfPath
 	}
 	if p == nil {
@@ -121,7 +122,7 @@ func (ep *endpoint) PeerInfo(h fabric.Peer) (fabric.PeerInfo, error) {
 	info.Err = p.lost
 	switch l := p.link; {
 	case l != nil && l.up:
-		info.State, info.Path, info.Reason, info.Detail = fabric.LinkUp, l.conn.host.name, l.reason, l.wire.String()
+		info.State, info.Path, info.Reason, info.Detail = fabric.LinkUp, l.conn.host.name, l.setup.reason, l.wire.String()
 	case l != nil:
 		info.State = fabric.LinkConnecting
 	case p.lost != nil:

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
 
 // This is protocol version 1, as docs/protocol.md gives it. Released programs speak
@@ -37,7 +38,7 @@ const (
 
 func fixedRig(t *testing.T, ec fabric.EndpointConfig, fill byte) *rig {
 	r := newRig(t, newSimNet(1), fabric.DomainConfig{}, ec)
-	r.ep.id, r.av.realm = instance(bytes.Repeat([]byte{fill + 1}, 16)), [16]byte(bytes.Repeat([]byte{fill + 3}, 16))
+	r.ep.identity.Instance, r.ep.identity.Realm = handshake.Instance(bytes.Repeat([]byte{fill + 1}, 16)), [16]byte(bytes.Repeat([]byte{fill + 3}, 16))
 	r.ep.dom.world.random = func(b []byte) { copy(b, bytes.Repeat([]byte{fill + 2}, len(b))) }
 	return r
 }
@@ -87,8 +88,8 @@ func TestVersion1Handshake(t *testing.T) {
 }
 
 func TestVersion1Numbers(t *testing.T) {
-	require.Equal(t, []verdict{0, 1, 2, 3, 4, 5, 6},
-		[]verdict{verdictWelcome, verdictCrossed, verdictSlow, verdictSecret, verdictVersion, verdictClosing, verdictBusy})
+	require.Equal(t, []handshake.Verdict{0, 1, 2, 3, 4, 5, 6},
+		[]handshake.Verdict{handshake.VerdictWelcome, handshake.VerdictCrossed, handshake.VerdictSlow, handshake.VerdictSecret, handshake.VerdictVersion, handshake.VerdictClosing, handshake.VerdictBusy})
 	require.Equal(t, []error{nil, fabric.ErrCanceled, statusErrors[statusDropped], fabric.ErrBadKey, fabric.ErrOutOfRange, fabric.ErrNoRight, fabric.ErrMisaligned},
 		statusErrors[:])
 	require.Equal(t, []fabric.AtomicKind{1, 2, 3, 4, 5, 6, 7, 8}, []fabric.AtomicKind{

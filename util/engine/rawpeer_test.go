@@ -200,7 +200,7 @@ func (p *rawPeer) prove(theirs [16]byte, as persona) byte {
 func (r *rig) admit(id byte) (*rawPeer, fabric.Peer) {
 	secret := [16]byte{id}
 	h, p := r.insert(rawName(secret)), r.dialIn()
-	require.Zero(r.t, p.prove(r.ep.secret, persona{secret: secret, claim: nameClaim(secret)}))
+	require.Zero(r.t, p.prove(r.ep.identity.Secret, persona{secret: secret, claim: nameClaim(secret)}))
 	return p, h
 }
 

@@ -286,8 +286,8 @@ func (s *sim) settle() {
 				s.now = max(s.now, min(n.cq.timers[0].when, s.now+time.Duration(idle)*4*lingerTick))
 				n.cq.lookNext()
 				n.ep.eachLane(func(ln *lane) {
-					if pause := ln.link.pause; pause != nil && pause.index != 0 {
-						s.now = max(s.now, pause.when)
+					if d := ln.link.setup.dialing; d != nil && d.pause != nil && d.pause.index != 0 {
+						s.now = max(s.now, d.pause.when)
 					}
 				})
 			}

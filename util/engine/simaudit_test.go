@@ -57,9 +57,9 @@ func (n *simNode) audit() {
 	w := &n.cq.worker
 	must(len(w.jobs) == 0 && len(w.dirty) == 0, "node %d: a call left work behind", n.slot)
 	for _, wire := range n.port.wires {
-		if c := wire.conn; c != nil && c.link != nil && c.state == connGreeting && wire.peer.port != n.port {
+		if c := wire.conn; c != nil && c.link != nil && c.state == connHandshake && wire.peer.port != n.port {
 			for _, back := range wire.peer.port.wires {
-				if back != wire.peer && back.peer != nil && back.peer.port == n.port && back.conn != nil && back.conn.link != nil && back.conn.state == connGreeting {
+				if back != wire.peer && back.peer != nil && back.peer.port == n.port && back.conn != nil && back.conn.link != nil && back.conn.state == connHandshake {
 					n.seen["crossed dials"]++
 				}
 			}
@@ -80,10 +80,10 @@ func (s *sim) checkRest() {
 			must(far != nil && far.state == connAdmitted, "node %d: a link is up at one end only", n.slot)
 			auditCredit(w.conn.link, far.link)
 		}
-		for slot, e := range n.av.entries {
-			if p := n.ep.knownPeer(n.av.handle(uint32(slot))); e.stranger != nil {
-				must(p != nil && (p.link != nil || p.queued > 0), "node %d: a stranger's handle was not reclaimed", n.slot)
-			}
+		strangers, _ := n.av.table.Audit()
+		for _, h := range strangers {
+			p := n.ep.knownPeer(h)
+			must(p != nil && (p.link != nil || p.queued > 0), "node %d: a stranger's handle was not reclaimed", n.slot)
 		}
 	}
 	for _, o := range s.ops {
@@ -141,8 +141,7 @@ func (n *simNode) auditIdle() {
 
 func (n *simNode) auditClosed() {
 	must(n.ports[n.port.addr] == nil && len(n.port.regions) == 0 && len(n.cq.ports) == 0, "node %d: Close left a port or a registration", n.slot)
-	must(len(n.ep.byID) == 0 && n.ep.greeters == 0 && n.ep.stats.Links == 0, "node %d: Close left a link", n.slot)
-	for _, e := range n.av.entries {
-		must(e.holders == 0 && e.stranger == nil, "node %d: Close left a handle", n.slot)
-	}
+	must(len(n.ep.setup.byInstance) == 0 && n.ep.setup.numIncoming == 0 && n.ep.stats.Links == 0, "node %d: Close left a link", n.slot)
+	strangers, holds := n.av.table.Audit()
+	must(holds == 0 && len(strangers) == 0, "node %d: Close left a handle", n.slot)
 }

@@ -90,7 +90,7 @@ func (n *simNet) host(dc fabric.DomainConfig, qc fabric.CQConfig, ec fabric.Endp
 	poller.unwatch(poller.timerFD)
 	sys.Close(poller.timerFD)
 	poller.timerFD = -1
-	h.av.host = [8]byte{1}
+	h.av.table.Host = [8]byte{1}
 	ep, err := dom.OpenEndpoint(ec)
 	check(err)
 	h.ep = ep.(*endpoint)

@@ -1,0 +1,151 @@
+package handshake
+
+import "time"
+
+// maxRetries is how often a peer that has not proved itself may ask for another dial.
+const maxRetries = 1000
+
+// A Remote is the peer that is being dialed. All dials for one link share it.
+type Remote struct {
+	Secret  Secret
+	retries int // times that it has asked for another dial
+}
+
+// Pause is how long to wait after [Crossed] before dialing again.
+func (r *Remote) Pause() time.Duration { return time.Millisecond << min(r.retries, 8) }
+
+// An Outcome says what a [Dialer] has learnt, and what its caller does next.
+type Outcome uint8
+
+// The outcomes of [Dialer.Receive].
+const (
+	NeedMore    Outcome = iota // no message is whole yet
+	Challenged                 // the peer has proved itself: send Prove or ProveAsAlias
+	ReachedSelf                // the peer is this very endpoint, under another address
+	Welcomed                   // frames follow
+	Crossed                    // the peer's own dial wins: dial again if it has not come after a pause
+	TooSlow                    // the peer has given this connection up: dial again
+)
+
+// A Dialer is the dialing side of one connection's handshake.
+type Dialer struct {
+	self   *Identity
+	remote *Remote
+	random func([]byte)
+
+	in         reader
+	transcript transcript
+	expect     kind // kindNone while it is this side's turn, and at the end
+
+	peer  Instance
+	realm Realm
+	terms Terms
+}
+
+// NewDialer returns a dialer that has sent nothing. Random fills a slice with
+// unpredictable bytes.
+func NewDialer(self *Identity, remote *Remote, random func([]byte)) *Dialer {
+	return &Dialer{self: self, remote: remote, random: random}
+}
+
+// Hello returns the first message.
+func (d *Dialer) Hello() []byte {
+	m := newOpening(kindHello, helloSize, d.self.Instance, d.random)
+	d.transcript.add(m)
+	d.expect = kindChallenge
+	return m
+}
+
+// Receive takes bytes of at most one message, and returns the rest of data. An
+// error ends the handshake.
+func (d *Dialer) Receive(data []byte) (outcome Outcome, rest []byte, err error) {
+	m, rest, err := d.in.next(data)
+	switch {
+	case m == nil:
+	case d.expect == kindChallenge && m.is(kindChallenge):
+		outcome, err = d.onChallenge(m)
+	case d.expect != kindNone && m.is(kindVerdict): // a refusal may come in place of the challenge
+		outcome, err = d.onVerdict(m.body())
+	default:
+		err = errOutOfTurn
+	}
+	if outcome != NeedMore || err != nil {
+		d.expect = kindNone
+	}
+	return outcome, rest, err
+}
+
+func (d *Dialer) onChallenge(m message) (Outcome, error) {
+	signed, proof := m[:len(m)-macSize], m[len(m)-macSize:]
+	d.transcript.add(signed)
+	if !d.remote.Secret.verify(acceptorPrefix, d.transcript.digest(), mac(proof)) {
+		return NeedMore, errWrongSecret
+	}
+	d.transcript.add(proof)
+	d.peer, d.realm = m.sender(), Realm(m.body()[helloSize:])
+	if d.peer == d.self.Instance {
+		return ReachedSelf, nil
+	}
+	return Challenged, nil
+}
+
+// Prove returns the answer to the challenge, which grants the peer t.
+func (d *Dialer) Prove(t Terms) []byte {
+	return d.prove(t, 0, d.self.pseudonym(d.realm), d.self.Claims)
+}
+
+// ProveAsAlias is Prove for a peer to which this side has a link already, under
+// another name. It does not say who this side is, or the peer would take the new
+// link for a replacement of the first.
+func (d *Dialer) ProveAsAlias(t Terms) []byte {
+	var p Pseudonym
+	d.random(p[:])
+	return d.prove(t, 1, p, nil)
+}
+
+func (d *Dialer) prove(t Terms, alias byte, p Pseudonym, claims []NameClaim) message {
+	m := t.appendTo(newMessage(kindProof, minProofSize+len(claims)*claimSize))
+	m = append(append(m, alias), p[:]...)
+	for _, c := range claims {
+		m = append(m, c[:]...)
+	}
+	d.transcript.add(m)
+	sum := d.transcript.digest()
+	theirs, own := d.remote.Secret.sign(dialerPrefix, sum[:]), d.self.Secret.sign(ownPrefix, sum[:])
+	d.expect = kindVerdict
+	return append(append(m, theirs[:]...), own[:]...)
+}
+
+func (d *Dialer) onVerdict(body []byte) (Outcome, error) {
+	proved := d.AwaitsVerdict()
+	switch v := Verdict(body[termsSize]); v {
+	case VerdictWelcome:
+		t, ok := parseTerms(body)
+		if !ok || !proved {
+			return NeedMore, ErrBadWelcome
+		}
+		d.terms = t
+		return Welcomed, nil
+	case VerdictCrossed, VerdictSlow:
+		d.remote.retries++
+		// Only a peer that has proved itself may ask without end.
+		if !proved && (v == VerdictCrossed || d.remote.retries > maxRetries) {
+			return NeedMore, violation("it keeps asking for another dial")
+		}
+		if v == VerdictCrossed {
+			return Crossed, nil
+		}
+		return TooSlow, nil
+	default:
+		return NeedMore, v.err()
+	}
+}
+
+// AwaitsVerdict reports whether the proof has been made, and no verdict has come.
+func (d *Dialer) AwaitsVerdict() bool { return d.expect == kindVerdict }
+
+// Peer is the acceptor's instance, from [Challenged] on.
+func (d *Dialer) Peer() Instance { return d.peer }
+
+// Terms are what the acceptor grants, from [Welcomed] on.
+func (d *Dialer) Terms() Terms { return d.terms }

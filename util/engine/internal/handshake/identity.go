@@ -1,0 +1,101 @@
+package handshake
+
+import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"net/netip"
+)
+
+type (
+	// A Secret admits to an endpoint. It is part of the endpoint's name.
+	Secret [16]byte
+	// An Instance is random, and stands for one life of one endpoint.
+	Instance [16]byte
+	// A Realm is random, and stands for one address vector.
+	Realm [16]byte
+	// A NameClaim stands for a name, without giving its secret away.
+	NameClaim [16]byte
+	// A Pseudonym is the same on all of a dialer's links to one realm, so that it
+	// keeps its handle though it is not inserted. The protocol calls it a ticket.
+	Pseudonym [16]byte
+
+	nonce  [16]byte
+	digest [sha256.Size]byte
+	mac    [sha256.Size]byte
+)
+
+// MaxClaims is the most claims that an [Identity] may have.
+const MaxClaims = 32
+
+// An Identity is what an endpoint says about itself in a handshake.
+type Identity struct {
+	Secret   Secret
+	Instance Instance
+	Realm    Realm
+	Claims   []NameClaim // one for each of its names
+}
+
+// Each use of a secret signs a prefix of its own, so no signature serves another use.
+const (
+	acceptorPrefix  = "weft acceptor "
+	dialerPrefix    = "weft dialer "
+	ownPrefix       = "weft own "
+	pseudonymPrefix = "weft ticket "
+	addressPrefix   = "weft address "
+	namePrefix      = "weft name "
+)
+
+func (s Secret) sign(prefix string, message []byte) mac {
+	h := hmac.New(sha256.New, s[:])
+	h.Write([]byte(prefix))
+	h.Write(message)
+	return mac(h.Sum(nil))
+}
+
+func (s Secret) verify(prefix string, d digest, m mac) bool {
+	want := s.sign(prefix, d[:])
+	return hmac.Equal(want[:], m[:])
+}
+
+// Claim stands for the ephemeral name that has this secret.
+func (s Secret) Claim() NameClaim {
+	sum := sha256.Sum256(append([]byte(namePrefix), s[:]...))
+	return NameClaim(sum[:])
+}
+
+// ClaimAt stands for the well-known name that has this secret and address. A
+// loopback address means something else on each host, so the host then counts too.
+func (s Secret) ClaimAt(addr netip.AddrPort, host [8]byte) NameClaim {
+	text := []byte(netip.AddrPortFrom(addr.Addr().WithZone(""), addr.Port()).String())
+	if addr.Addr().IsLoopback() {
+		text = append(text, host[:]...)
+	}
+	sum := s.sign(addressPrefix, text)
+	return NameClaim(sum[:])
+}
+
+func (id *Identity) pseudonym(realm Realm) Pseudonym {
+	sum := id.Secret.sign(pseudonymPrefix, append(realm[:], id.Instance[:]...))
+	return Pseudonym(sum[:])
+}
+
+// A Credential is what a dialer showed of who it is. Anyone can send any claim or
+// pseudonym: only Proves tells, and it needs the secret of the name in question.
+type Credential struct {
+	Pseudonym Pseudonym
+	Claims    []NameClaim
+
+	transcript digest
+	proof      mac
+}
+
+// Proves reports whether the dialer's own secret is s.
+func (c *Credential) Proves(s Secret) bool { return s.verify(ownPrefix, c.transcript, c.proof) }
+
+// A transcript is all the bytes of a handshake so far, in both directions. Proofs
+// sign its digest, so they are of no use in any other handshake.
+type transcript []byte
+
+func (t *transcript) add(b []byte) { *t = append(*t, b...) }
+
+func (t transcript) digest() digest { return sha256.Sum256(t) }

@@ -1,0 +1,210 @@
+// Package handshake admits a peer to a connection, as docs/protocol.md describes.
+// It takes bytes, and returns bytes and an outcome: it does no I/O, and has no clock.
+//
+//	Dialer                   Acceptor
+//	  Hello    -- hello -->
+//	         <-- challenge --          proves the acceptor's secret
+//	  Prove    -- proof -->            proves that secret too, and the dialer's own
+//	          <-- verdict --           which [Resolve] chooses
+package handshake
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/weft-fabric/weft/fabric"
+)
+
+var le = binary.LittleEndian
+
+const (
+	magic   = "WEFT"
+	version = 1
+
+	// The header is the magic, the version, the kind, and the length of the body.
+	versionAt  = 4
+	kindAt     = 5
+	lengthAt   = 6
+	headerSize = 8
+	maxBody    = 1024
+)
+
+type kind uint8
+
+const (
+	kindNone      kind = iota // is never sent
+	kindHello                 // nonce, instance
+	kindChallenge             // nonce, instance, realm, proof of the acceptor's secret
+	kindProof                 // terms, alias, pseudonym, claims, proofs of the acceptor's secret and the dialer's
+	kindVerdict               // terms, verdict
+)
+
+// The sizes of the bodies and their parts.
+const (
+	macSize       = len(mac{})
+	claimSize     = len(NameClaim{})
+	termsSize     = 16
+	helloSize     = len(nonce{}) + len(Instance{})
+	challengeSize = helloSize + len(Realm{}) + macSize
+	minProofSize  = termsSize + 1 + len(Pseudonym{}) + 2*macSize // with no claims
+	verdictSize   = termsSize + 1
+)
+
+// A message is a header and its whole body.
+type message []byte
+
+// newMessage returns a header, to which the body is to be appended.
+func newMessage(k kind, bodySize int) message {
+	m := append(make(message, 0, headerSize+bodySize), magic...)
+	return le.AppendUint16(append(m, version, byte(k)), uint16(bodySize))
+}
+
+// newOpening starts a hello or a challenge: a fresh nonce, and who is speaking.
+func newOpening(k kind, bodySize int, self Instance, random func([]byte)) message {
+	var n nonce
+	random(n[:])
+	return append(append(newMessage(k, bodySize), n[:]...), self[:]...)
+}
+
+func (m message) body() []byte { return m[headerSize:] }
+
+// sender is the instance in a hello or a challenge.
+func (m message) sender() Instance { return Instance(m.body()[len(nonce{}):]) }
+
+// is reports whether the message is of kind k, and has a size that fits it.
+func (m message) is(k kind) bool {
+	if kind(m[kindAt]) != k {
+		return false
+	}
+	switch size := len(m.body()); k {
+	case kindHello:
+		return size == helloSize
+	case kindChallenge:
+		return size == challengeSize
+	case kindProof:
+		return size >= minProofSize && (size-minProofSize)%claimSize == 0
+	case kindVerdict:
+		return size == verdictSize
+	}
+	return false
+}
+
+// A reader cuts a stream into messages.
+type reader struct{ partial []byte }
+
+// next takes bytes of one message from data. It returns the message if that is
+// now whole, and the bytes that it did not take.
+func (r *reader) next(data []byte) (m message, rest []byte, err error) {
+	data = r.fill(data, headerSize)
+	n := min(len(r.partial), len(magic))
+	if string(r.partial[:n]) != magic[:n] {
+		return nil, nil, violation("what is there does not speak weft's protocol")
+	}
+	if len(r.partial) < headerSize {
+		return nil, nil, nil
+	}
+	if theirs := r.partial[versionAt]; theirs != version {
+		return nil, nil, notAdmitted(fmt.Sprintf("the peer speaks protocol version %d, and this side %d", theirs, version))
+	}
+	size := int(le.Uint16(r.partial[lengthAt:]))
+	if size > maxBody {
+		return nil, nil, violation("an oversized handshake")
+	}
+	data = r.fill(data, headerSize+size)
+	if len(r.partial) == headerSize+size {
+		m, r.partial = r.partial, nil
+	}
+	return m, data, nil
+}
+
+// fill takes from data until the reader has total bytes, and returns the rest.
+func (r *reader) fill(data []byte, total int) []byte {
+	n := min(len(data), max(total-len(r.partial), 0))
+	r.partial = append(r.partial, data[:n]...)
+	return data[n:]
+}
+
+// The limits of [Terms].
+const (
+	MinWindow = 1 << 10
+	MaxWindow = 1 << 30
+	MaxDepth  = 1 << 20
+)
+
+// Terms are what one side grants the other.
+type Terms struct {
+	Serial        uint64 // orders the sender's handshakes
+	Window, Depth uint32
+}
+
+func (t Terms) appendTo(m message) message {
+	return le.AppendUint32(le.AppendUint32(le.AppendUint64(m, t.Serial), t.Window), t.Depth)
+}
+
+func parseTerms(b []byte) (t Terms, ok bool) {
+	t = Terms{Serial: le.Uint64(b), Window: le.Uint32(b[8:]), Depth: le.Uint32(b[12:])}
+	return t, t.Window >= MinWindow && t.Window <= MaxWindow && t.Depth >= 1 && t.Depth <= MaxDepth
+}
+
+// A Verdict is the acceptor's last word.
+type Verdict uint8
+
+// The verdicts, by their numbers on the wire.
+const (
+	VerdictWelcome Verdict = iota // frames follow
+	VerdictCrossed                // another connection between the two wins
+	VerdictSlow                   // the handshake took too long
+	VerdictSecret                 // the dialer's proof is wrong
+	VerdictVersion                // the versions differ
+	VerdictClosing                // the endpoint is closing
+	VerdictBusy                   // the endpoint is full of what nobody reads
+)
+
+// Welcome returns the message that admits a dialer.
+func Welcome(t Terms) []byte { return verdictMessage(t, VerdictWelcome) }
+
+// Refusal returns the message that turns a dialer away. It may be sent at any step.
+func Refusal(v Verdict) []byte { return verdictMessage(Terms{}, v) }
+
+func verdictMessage(t Terms, v Verdict) message {
+	return append(t.appendTo(newMessage(kindVerdict, verdictSize)), byte(v))
+}
+
+// VerdictFor returns the verdict that tells a dialer of an error from
+// [Acceptor.Receive]. One that breaks the protocol gets none.
+func VerdictFor(err error) (v Verdict, ok bool) {
+	switch {
+	case errors.Is(err, errWrongSecret):
+		return VerdictSecret, true
+	case errors.Is(err, fabric.ErrNotAdmitted):
+		return VerdictVersion, true
+	}
+	return 0, false
+}
+
+// err is what a final refusal means to the dialer.
+func (v Verdict) err() error {
+	switch v {
+	case VerdictSecret:
+		return errWrongSecret
+	case VerdictClosing:
+		return fabric.ErrPeerClosed
+	case VerdictBusy:
+		return notAdmitted("the endpoint is full of messages and events that nobody reads")
+	}
+	return notAdmitted(fmt.Sprintf("refused with code %d", v))
+}
+
+var (
+	// ErrBadWelcome is for a welcome that has impossible terms, or that comes
+	// before the whole proof has been sent.
+	ErrBadWelcome = violation("a welcome out of turn")
+
+	errOutOfTurn   = violation("a handshake message out of turn")
+	errWrongSecret = notAdmitted("another endpoint is at that address now, or the key is wrong")
+)
+
+func violation(what string) error { return fmt.Errorf("%w: %s", fabric.ErrProtocol, what) }
+
+func notAdmitted(why string) error { return fmt.Errorf("%w: %s", fabric.ErrNotAdmitted, why) }
