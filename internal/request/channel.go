@@ -181,7 +181,8 @@ func (a *adapter) retry(key fabric.Peer) bool {
 		switch {
 		case errors.Is(err, fabric.ErrAgain):
 			return false
-		case p.detached() && errors.Is(err, fabric.ErrBadPeer): // trouble with a peer is the handler's
+		case p.detached() && p.counter == nil && errors.Is(err, fabric.ErrBadPeer):
+			// Trouble with a peer goes to the handler. A counter could not be told of it.
 			a.raise(p.failed(err))
 			a.release(p)
 		case err != nil:
