@@ -3,7 +3,8 @@ package dispatch
 import (
 	"context"
 	"errors"
-	"slices"
+	"sync"
+	"sync/atomic"
 
 	"github.com/weft-fabric/weft/fabric"
 )
@@ -16,188 +17,130 @@ const (
 	untilEnded  span = true
 )
 
-// A call is the reusable state of a goroutine that waits. The dispatcher's mutex
-// guards it until done is signalled.
+// blockingContext is the Context of every blocking call, out of the reach of Cancel.
+const blockingContext = MaxContext + 1
+
+// A call is what the calls of every kind have in common. It lives on the caller's
+// stack: begin, then the post, then finish.
 type call struct {
-	context uint64         // names its operation
-	counter fabric.Counter // gains 1 for each use
-	uses    uint64
-	done    chan struct{}
-
 	span    span
-	waiting *request // set while the call is in a line
-	result  fabric.Completion
+	kind    fabric.Op
+	peer    fabric.Peer
+	context uint64
+	flags   fabric.Flags
+	counted bool // the op has a Counter
+	named   bool // the op has a Request of the caller's
+	request *pooledRequest
 }
 
-func (c *call) end(result fabric.Completion) {
-	c.waiting, c.result = nil, result
-	c.done <- struct{}{}
-	c.counter.Add(1)
+func (c *call) quiet() bool { return c.counted || c.flags&(fabric.Quiet|fabric.Inject) != 0 }
+
+func (c *call) error(cause error) error {
+	return &fabric.OpError{Op: c.kind.String(), Peer: c.peer, Err: cause}
 }
 
-// fail ends a call that is in a line.
-func (c *call) fail(cause error) { c.end(fabric.Completion{Err: c.waiting.error(cause)}) }
-
-func (d *Dispatcher) do(ctx context.Context, r *request, s span) (fabric.Completion, error) {
-	if err := d.check(r, s); err != nil {
-		return fabric.Completion{}, err
+// opFields returns the Context, Flags and Request to post with.
+func (c *call) opFields() (uint64, fabric.Flags, fabric.Request) {
+	if c.span == untilPosted {
+		return c.context, c.flags | fabric.Detach, c.request.Request
 	}
-	given := r.context
-	c, err := d.start(ctx, r, s)
-	if c == nil {
-		return fabric.Completion{}, err
-	}
-
-	if t, ok := ctx.Value(turnKey{}).(*turn); ok {
-		// Most sends end in one step of progress, and that is not blocking. An
-		// error here is one that the wait meets again.
-		if _ = d.ep.Progress(); len(c.done) == 0 {
-			var resume func()
-			ctx, resume = t.block(ctx)
-			defer resume()
-		}
-	}
-	if !d.await(ctx, c) {
-		d.withdraw(c)
-		d.await(context.Background(), c)
-		if errors.Is(c.result.Err, fabric.ErrCanceled) {
-			c.result.Err = r.error(reason(ctx))
-		}
-	}
-
-	result := c.result
-	result.Context = given
-	d.mu.Lock()
-	d.free = append(d.free, c)
-	d.mu.Unlock()
-	return result, result.Err
+	return blockingContext, c.flags, c.request.Request
 }
 
-func (d *Dispatcher) check(r *request, s span) error {
+// begin checks a call, and gives it a request.
+func (d *Dispatcher) begin(ctx context.Context, c *call) (err error) {
 	switch {
-	case s == untilEnded && (r.counted || r.flags&(fabric.Quiet|fabric.Inject|fabric.Multi) != 0):
-		return invalid(r.kind.String(), "a blocking call takes no Counter, Quiet, Inject or Multi: post the operation instead")
-	case s == untilPosted && d.handlers == nil:
-		return invalid(r.kind.String(), "a post needs Config.Handler, to take its completion")
-	case s == untilPosted && r.context > MaxContext:
-		return invalid(r.kind.String(), "Context is above dispatch.MaxContext")
+	case c.named || c.flags&fabric.Detach != 0:
+		return invalid(c.kind.String(), "a dispatcher takes no Request or Detach: it does the waiting itself")
+	case c.span == untilEnded && (c.quiet() || c.flags&fabric.Multi != 0):
+		return invalid(c.kind.String(), "a blocking call takes no Counter, Quiet, Inject or Multi: post the operation instead")
+	case c.span == untilPosted && d.handlers == nil:
+		return invalid(c.kind.String(), "a post needs Config.Handler, to take its completion")
+	case c.span == untilPosted && c.context > MaxContext:
+		return invalid(c.kind.String(), "Context is above dispatch.MaxContext")
+	case d.closed.Load() || ctx.Err() != nil:
+		return c.error(d.whyStopped(ctx))
 	}
-	return nil
+	if c.quiet() {
+		if err := d.handlers.awaitFewerFailures(ctx); err != nil {
+			return c.error(err)
+		}
+	}
+	c.request, err = d.requests.get(d.ch)
+	return err
 }
 
-// reason says why ctx ended.
-func reason(ctx context.Context) error {
+// finish waits for a call, unless its post was refused.
+func (d *Dispatcher) finish(ctx context.Context, c *call, refusal error) (result fabric.Completion, err error) {
+	if refusal != nil {
+		d.requests.put(c.request)
+		return result, refusal
+	}
+	if !c.request.Done() {
+		if t := turnOf(ctx); t != nil {
+			// Many operations end in one step of progress, and that is not blocking.
+			_ = d.ep.Progress() // an error is one that the wait meets again
+			if !c.request.Done() {
+				var resume func()
+				ctx, resume = t.block(ctx)
+				defer resume()
+			}
+		}
+	}
+	// A post that found room has no completion here. Any other call has one.
+	completions, err := c.request.Wait(ctx)
+	if len(completions) > 0 {
+		result = completions[0]
+		result.Context = c.context
+		if errors.Is(result.Err, fabric.ErrCanceled) {
+			result.Err = c.error(d.whyStopped(ctx))
+		}
+		err = result.Err
+	}
+	d.requests.put(c.request)
+	return result, err
+}
+
+// whyStopped says what ended a call before it had any effect.
+func (d *Dispatcher) whyStopped(ctx context.Context) error {
+	switch {
+	case d.closed.Load():
+		return fabric.ErrClosed
+	case ctx.Err() == nil:
+		return fabric.ErrCanceled
+	}
+	return whyEnded(ctx)
+}
+
+func whyEnded(ctx context.Context) error {
 	if errors.Is(context.Cause(ctx), ErrStalled) {
 		return ErrStalled
 	}
 	return ctx.Err()
 }
 
-// start posts r, or puts it in line. It returns no call if there is nothing to
-// wait for.
-func (d *Dispatcher) start(ctx context.Context, r *request, s span) (*call, error) {
-	ended := ctx.Err()
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.closed {
-		return nil, r.error(fabric.ErrClosed)
-	}
-	if ended != nil {
-		return nil, r.error(ended)
-	}
-	if len(d.free) == 0 {
-		counter, err := d.ep.OpenCounter()
-		if err != nil {
-			return nil, err
-		}
-		c := &call{context: MaxContext + 1 + uint64(len(d.calls)), counter: counter, done: make(chan struct{}, 1)}
-		d.calls, d.free = append(d.calls, c), append(d.free, c)
-	}
-	c := d.free[len(d.free)-1]
-	if s == untilEnded {
-		r.context = c.context
-	}
+type pooledRequest struct{ fabric.Request }
 
-	err := fabric.ErrAgain
-	if len(d.lines) == 0 || d.lines[r.lane()] == nil {
-		err = r.post(d.ch)
-	}
-	if errors.Is(err, fabric.ErrAgain) {
-		kept := *r // so that r stays on the stack when there is room
-		c.waiting = &kept
-		d.lines[r.lane()] = append(d.lines[r.lane()], c)
-	} else if err != nil || s == untilPosted {
-		return nil, err
-	}
-	d.free = d.free[:len(d.free)-1]
-	c.span = s
-	c.uses++
-	return c, nil
+// A requestPool keeps one request for good, so that a lone caller never allocates.
+// The garbage collector takes the rest once they are unused.
+type requestPool struct {
+	first atomic.Pointer[pooledRequest]
+	rest  sync.Pool
 }
 
-// retry posts what waits in the lines, as far as there is room.
-func (d *Dispatcher) retry() {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	for l, line := range d.lines {
-		for ; len(line) > 0; line = line[1:] {
-			c := line[0]
-			err := c.waiting.post(d.ch)
-			if errors.Is(err, fabric.ErrAgain) {
-				break
-			}
-			if c.waiting = nil; err != nil || c.span == untilPosted {
-				c.end(fabric.Completion{Err: err})
-			}
-		}
-		d.setLine(l, line)
+func (p *requestPool) get(ch fabric.Channel) (*pooledRequest, error) {
+	if r := p.first.Swap(nil); r != nil {
+		return r, nil
 	}
+	if r, ok := p.rest.Get().(*pooledRequest); ok {
+		return r, nil
+	}
+	r, err := ch.NewRequest()
+	return &pooledRequest{r}, err
 }
 
-func (d *Dispatcher) setLine(l lane, line []*call) {
-	if len(line) == 0 {
-		delete(d.lines, l)
-	} else {
-		d.lines[l] = line
-	}
-}
-
-// withdraw makes c end soon.
-func (d *Dispatcher) withdraw(c *call) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if c.waiting == nil {
-		_ = d.ch.Cancel(c.context) // fails only if the operation is ending anyway
-		return
-	}
-	l := c.waiting.lane()
-	d.setLine(l, slices.DeleteFunc(d.lines[l], func(other *call) bool { return other == c }))
-	c.fail(fabric.ErrCanceled)
-}
-
-// await waits for c to end, and reports false if ctx ended first.
-func (d *Dispatcher) await(ctx context.Context, c *call) bool {
-	select {
-	case d.seats <- struct{}{}:
-	default:
-		select {
-		case d.seats <- struct{}{}:
-		case <-c.done:
-			return true
-		case <-ctx.Done():
-			return false
-		}
-	}
-	err := c.counter.Wait(ctx, c.uses)
-	<-d.seats
-	if err == nil {
-		<-c.done
-		return true
-	}
-	select { // if the endpoint is closing, that ends the call
-	case <-c.done:
-		return true
-	case <-ctx.Done():
-		return false
+func (p *requestPool) put(r *pooledRequest) {
+	if !p.first.CompareAndSwap(nil, r) {
+		p.rest.Put(r)
 	}
 }

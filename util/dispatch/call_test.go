@@ -3,6 +3,7 @@ package dispatch_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"math/rand/v2"
 	"sync"
 	"testing"
@@ -137,8 +138,9 @@ func briefly(t *testing.T) context.Context {
 	return ctx
 }
 
+// Over a provider without requests, a blocking call needs a place in the queue.
 func TestCancelWhileWaitingForRoom(t *testing.T) {
-	a, b := pair(t, sockets.Provider(), smallest)
+	a, b := pair(t, released, smallest)
 	ended := make(chan fabric.Completion, 1)
 	da := a.dispatcher(t, dispatch.Config{Handler: func(_ context.Context, c fabric.Completion) { ended <- c }})
 	db := b.dispatcher(t, dispatch.Config{})
@@ -157,7 +159,25 @@ func TestCancelWhileWaitingForRoom(t *testing.T) {
 	require.ErrorIs(t, (<-ended).Err, fabric.ErrCanceled)
 }
 
-// With room for one receive, the first call is posted and the others are in line.
+// A sleeperContext tells when a call is about to sleep: only then does it need Done.
+type sleeperContext struct {
+	context.Context
+	asleep func()
+}
+
+func (c sleeperContext) Done() <-chan struct{} {
+	c.asleep()
+	return c.Context.Done()
+}
+
+// startBlocked runs call in a goroutine of wg, and returns once it has blocked.
+func startBlocked(t *testing.T, wg *sync.WaitGroup, call func(context.Context)) {
+	asleep := make(chan struct{})
+	wg.Go(func() { call(sleeperContext{t.Context(), sync.OnceFunc(func() { close(asleep) })}) })
+	<-asleep
+}
+
+// There is room for one receive, so some of the calls wait for room.
 func TestBlockedCallsEnd(t *testing.T) {
 	for name, test := range map[string]struct {
 		end  func(d *dispatch.Dispatcher, a, b *node) error
@@ -168,20 +188,65 @@ func TestBlockedCallsEnd(t *testing.T) {
 		"peer gone":         {func(_ *dispatch.Dispatcher, _, b *node) error { return b.ep.Close() }, fabric.ErrPeerLost},
 	} {
 		t.Run(name, func(t *testing.T) {
-			a, b := pair(t, sockets.Provider(), smallest)
-			d := a.dispatcher(t, dispatch.Config{})
-			var wg sync.WaitGroup
-			for range 5 {
-				wg.Go(func() {
-					_, err := d.Recv(t.Context(), nil, fabric.RecvOp{From: a.peer})
-					assert.ErrorIs(t, err, test.want)
-				})
-			}
-			require.Eventually(t, func() bool { return a.ep.Stats().Refused > 0 }, time.Minute, time.Millisecond)
-			require.NoError(t, test.end(d, a, b))
-			wg.Wait()
+			eachProvider(t, func(t *testing.T, p fabric.Provider) {
+				a, b := pair(t, p, smallest)
+				d := a.dispatcher(t, dispatch.Config{})
+				var wg sync.WaitGroup
+				for range 5 {
+					startBlocked(t, &wg, func(ctx context.Context) {
+						_, err := d.Recv(ctx, nil, fabric.RecvOp{From: a.peer})
+						assert.ErrorIs(t, err, test.want)
+					})
+				}
+				require.NoError(t, test.end(d, a, b))
+				wg.Wait()
+			})
 		})
 	}
+}
+
+func TestPostWaitsForRoom(t *testing.T) {
+	eachProvider(t, func(t *testing.T, p fabric.Provider) {
+		a, _ := pair(t, p, smallest)
+		ended := make(chan fabric.Completion, 4)
+		d := a.dispatcher(t, dispatch.Config{Handler: func(_ context.Context, c fabric.Completion) { ended <- c }})
+		var wg sync.WaitGroup
+		startPost := func(id uint64, want error) {
+			startBlocked(t, &wg, func(ctx context.Context) {
+				assert.ErrorIs(t, d.PostRecv(ctx, nil, fabric.RecvOp{Context: id}), want)
+			})
+		}
+		require.NoError(t, d.PostRecv(t.Context(), nil, fabric.RecvOp{Context: 1}))
+		require.ErrorIs(t, d.PostRecv(briefly(t), nil, fabric.RecvOp{Context: 2}), context.DeadlineExceeded)
+
+		startPost(3, fabric.ErrCanceled)
+		startPost(4, nil)
+		require.NoError(t, errors.Join(d.Cancel(3), d.Cancel(1)))
+		wg.Wait()
+
+		startPost(5, fabric.ErrClosed)
+		require.NoError(t, d.Close())
+		wg.Wait()
+		require.Equal(t, []uint64{1, 4}, []uint64{(<-ended).Context, (<-ended).Context}, "only these were posted")
+		require.NoError(t, d.Wait(t.Context()))
+		require.Empty(t, ended)
+	})
+}
+
+func TestCancelSparesBlockingCalls(t *testing.T) {
+	eachProvider(t, func(t *testing.T, p fabric.Provider) {
+		a, b := pair(t, p, fabric.EndpointConfig{})
+		d := a.dispatcher(t, dispatch.Config{})
+		var wg sync.WaitGroup
+		startBlocked(t, &wg, func(ctx context.Context) {
+			_, err := d.Recv(ctx, nil, fabric.RecvOp{Context: 7})
+			assert.NoError(t, err)
+		})
+		require.ErrorIs(t, d.Cancel(7), fabric.ErrNotFound)
+		require.ErrorIs(t, d.Cancel(dispatch.MaxContext+1), fabric.ErrNotFound)
+		require.NoError(t, b.ep.Send(nil, fabric.SendOp{To: b.peer}))
+		wg.Wait()
+	})
 }
 
 func TestBadArguments(t *testing.T) {
@@ -196,7 +261,7 @@ func TestBadArguments(t *testing.T) {
 	ctx, d := t.Context(), a.dispatcher(t, dispatch.Config{})
 	counter, err := a.ep.OpenCounter()
 	require.NoError(t, err)
-	for _, op := range []fabric.SendOp{{Flags: fabric.Quiet}, {Flags: fabric.Inject}, {Counter: counter}} {
+	for _, op := range []fabric.SendOp{{Flags: fabric.Quiet}, {Flags: fabric.Inject}, {Counter: counter}, {Flags: fabric.Detach}, {Request: fabric.UnsupportedRequest{}}} {
 		op.To = a.peer
 		require.ErrorIs(t, d.Send(ctx, nil, op), fabric.ErrInvalid)
 	}

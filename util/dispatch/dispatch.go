@@ -10,8 +10,8 @@
 // outlast its context, by the rules of [fabric.Channel.Cancel].
 //
 // No call returns [fabric.ErrAgain]. Operations wait for room, and are posted to
-// each peer in the order of the calls. A lone caller drives progress itself, and
-// allocates nothing.
+// each peer in the order of the calls. A call waits on a [fabric.Request]: it
+// drives progress itself, and allocates nothing.
 //
 // # Handlers
 //
@@ -27,10 +27,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/request"
 )
 
 // ErrStalled ends a handler's call when [Config.MaxBlocked] other handlers have
@@ -74,20 +75,11 @@ type Config struct {
 // endpoint. It is safe for use from many goroutines.
 type Dispatcher struct {
 	ep       fabric.Endpoint
+	ch       fabric.Channel
 	handlers *runner // nil without a Handler
-	// A caller needs a seat to wait in the engine, which wakes all its waiters
-	// whenever the one that drives progress leaves. The rest sleep on channels.
-	seats chan struct{}
-
-	mu     sync.Mutex // held across posts, and never across progress
-	ch     fabric.Channel
-	calls  []*call // by index
-	free   []*call
-	lines  map[lane][]*call // calls that wait for room, oldest first
-	closed bool
+	requests requestPool
+	closed   atomic.Bool
 }
-
-const seats = 2
 
 // New opens a dispatcher on ep. With a Handler, the endpoint's CQ must not have
 // [fabric.CQConfig.SingleGoroutine].
@@ -101,7 +93,7 @@ func New(ep fabric.Endpoint, cfg Config) (*Dispatcher, error) {
 	case cfg.ReportLoss && cfg.Handler == nil:
 		return nil, invalid(op, "ReportLoss needs a Handler")
 	}
-	d := &Dispatcher{ep: ep, seats: make(chan struct{}, seats), lines: map[lane][]*call{}}
+	d := &Dispatcher{ep: ep}
 	var err error
 	if cfg.Handler != nil {
 		cfg.MaxBlocked = cmp.Or(cfg.MaxBlocked, 4096)
@@ -110,9 +102,7 @@ func New(ep fabric.Endpoint, cfg Config) (*Dispatcher, error) {
 			return nil, err
 		}
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.ch, err = ep.OpenChannel(fabric.ChannelConfig{Number: cfg.Channel, Handler: d.complete, ReportLoss: true})
+	d.ch, err = request.OpenChannel(ep, fabric.ChannelConfig{Number: cfg.Channel, Handler: d.complete, ReportLoss: true})
 	if err != nil {
 		return nil, err
 	}
@@ -145,46 +135,21 @@ func (d *Dispatcher) Wait(ctx context.Context) error {
 
 // shut refuses further calls, and reports whether it was the first to do so.
 func (d *Dispatcher) shut() bool {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.closed {
-		return false
-	}
-	d.closed = true
-	for _, line := range d.lines {
-		for _, c := range line {
-			c.fail(fabric.ErrClosed)
-		}
-	}
-	clear(d.lines)
+	first := !d.closed.Swap(true)
 	if d.handlers != nil {
 		d.handlers.cancel()
 	}
-	return true
+	return first
 }
 
 // complete is the channel's handler. It runs inside progress, and never blocks.
+// Blocking calls do not come here: their completions go to their requests.
 func (d *Dispatcher) complete(c fabric.Completion) {
-	switch {
-	case c.Op == fabric.OpReady:
-		d.retry()
-	case c.Op == fabric.OpPeerLost:
-		if c.Peer == fabric.AnyPeer {
-			d.shut()
-		} else {
-			d.retry()
-		}
-		if d.handlers != nil && d.handlers.cfg.ReportLoss {
-			d.handlers.add(c)
-		}
-	case c.Op != fabric.OpRemoteWrite && c.Context > MaxContext:
-		d.mu.Lock()
-		if d.closed && errors.Is(c.Err, fabric.ErrCanceled) {
-			c.Err = &fabric.OpError{Op: c.Op.String(), Peer: c.Peer, Err: fabric.ErrClosed}
-		}
-		d.calls[c.Context&MaxContext].end(c)
-		d.mu.Unlock()
-	case d.handlers != nil:
+	lost := c.Op == fabric.OpPeerLost
+	if lost && c.Peer == fabric.AnyPeer {
+		d.shut()
+	}
+	if d.handlers != nil && (!lost || d.handlers.cfg.ReportLoss) {
 		d.handlers.add(c)
 	}
 }

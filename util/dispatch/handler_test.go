@@ -58,7 +58,9 @@ func TestHandlersAnswerWithFullQueues(t *testing.T) {
 			})
 		}
 		wg.Wait()
-		require.NotZero(t, a.ep.Stats().Refused+b.ep.Stats().Refused, "the queues were never full")
+		if p == released { // any other keeps the waiting posts itself, and refuses none
+			require.NotZero(t, a.ep.Stats().Refused+b.ep.Stats().Refused, "the queues were never full")
+		}
 	})
 }
 

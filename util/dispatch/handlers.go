@@ -15,30 +15,37 @@ const (
 	// maxNotices bounds the remote writes that await the handler. Nothing else
 	// does, since they need no receive.
 	maxNotices = 1 << 18
+	// maxFailures is the number of errors awaiting the handler at which quiet posts
+	// wait. Their caller hears of no success, and so cannot bound them itself.
+	maxFailures = 1 << 14
+	// keptQueue is the capacity that the queue may keep when it is empty.
+	keptQueue = 1 << 10
 )
 
 // A runner starts handlers one after another. At most one goroutine, the worker,
 // has the right to start them. A handler that blocks gives that right up.
 type runner struct {
-	cfg    Config
-	ep     fabric.Endpoint
-	ctx    context.Context
-	cancel context.CancelFunc
-	bell   fabric.Counter // wakes an idle worker
+	cfg     Config
+	ep      fabric.Endpoint
+	ctx     context.Context
+	cancel  context.CancelFunc
+	wakeups fabric.Counter // an idle worker waits on it
 
-	mu      sync.Mutex // taken after the dispatcher's, if both are
-	queue   []fabric.Completion
-	head    int                  // the first in queue that has not started
-	notices int                  // remote writes in queue
-	cutting map[fabric.Peer]bool // peers that passed maxNotices, and are being disconnected
-	working bool                 // there is a worker
-	idle    bool                 // it waits for the bell
-	rings   uint64
-	timer   *time.Timer
-	current *turn // the handler that the worker runs
-	blocked int
-	stalled bool
-	quiet   chan struct{} // if set, is closed when no handler runs or is due
+	mu            sync.Mutex
+	queue         []fabric.Completion
+	head          int                  // the first in queue that has not started
+	notices       int                  // remote writes in queue
+	failures      int                  // errors in queue
+	fewerFailures chan struct{}        // set while there are maxFailures, and closed after
+	disconnecting map[fabric.Peer]bool // peers that passed maxNotices, and are being disconnected
+	working       bool                 // there is a worker
+	idle          bool                 // it waits for a wake-up
+	idles         uint64               // times that a worker became idle
+	timer         *time.Timer
+	current       *turn // the handler that the worker runs
+	blocked       int
+	stalled       bool
+	quiet         chan struct{} // if set, is closed when no handler runs or is due
 }
 
 // A turn is one run of the handler, and is its context.
@@ -50,6 +57,12 @@ type turn struct {
 
 type turnKey struct{}
 
+// turnOf returns the turn of the handler that passed ctx, or nil.
+func turnOf(ctx context.Context) *turn {
+	t, _ := ctx.Value(turnKey{}).(*turn)
+	return t
+}
+
 // Value implements [context.Context].
 func (t *turn) Value(key any) any {
 	if key == (turnKey{}) {
@@ -59,16 +72,16 @@ func (t *turn) Value(key any) any {
 }
 
 func newRunner(ep fabric.Endpoint, cfg Config) (*runner, error) {
-	bell, err := ep.OpenCounter()
+	wakeups, err := ep.OpenCounter()
 	if err != nil {
 		return nil, err
 	}
-	r := &runner{cfg: cfg, ep: ep, bell: bell, cutting: map[fabric.Peer]bool{}}
+	r := &runner{cfg: cfg, ep: ep, wakeups: wakeups, disconnecting: map[fabric.Peer]bool{}}
 	r.ctx, r.cancel = context.WithCancel(context.Background())
 	r.timer = time.AfterFunc(time.Hour, func() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		r.ring()
+		r.wakeWorker()
 	})
 	r.timer.Stop()
 	return r, nil
@@ -78,42 +91,48 @@ func (r *runner) add(c fabric.Completion) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if c.Op == fabric.OpRemoteWrite {
-		if r.notices == maxNotices || r.cutting[c.Peer] {
-			r.cut(c.Peer)
+		if r.notices == maxNotices || r.disconnecting[c.Peer] {
+			r.disconnect(c.Peer)
 			return
 		}
 		r.notices++
+	}
+	if c.Err != nil {
+		r.failures++
+		if r.failures == maxFailures {
+			r.fewerFailures = make(chan struct{})
+		}
 	}
 	if len(r.queue) == cap(r.queue) && r.head >= len(r.queue)/2 {
 		r.queue, r.head = r.queue[:copy(r.queue, r.queue[r.head:])], 0
 	}
 	r.queue = append(r.queue, c)
-	r.ring()
-	r.hire()
+	r.wakeWorker()
+	r.startWorker()
 }
 
-// cut breaks the link to a peer whose notice is dropped, so that both sides know.
-func (r *runner) cut(peer fabric.Peer) {
-	if r.cutting[peer] {
+// disconnect breaks the link to a peer whose notice is dropped, so that both sides know.
+func (r *runner) disconnect(peer fabric.Peer) {
+	if r.disconnecting[peer] {
 		return
 	}
-	r.cutting[peer] = true
+	r.disconnecting[peer] = true
 	go func() {
 		_ = r.ep.Disconnect(peer) // fails only if the peer or the endpoint is gone
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		delete(r.cutting, peer)
+		delete(r.disconnecting, peer)
 	}()
 }
 
-func (r *runner) ring() {
+func (r *runner) wakeWorker() {
 	if r.idle {
 		r.idle = false
-		r.bell.Add(1)
+		r.wakeups.Add(1)
 	}
 }
 
-func (r *runner) hire() {
+func (r *runner) startWorker() {
 	if !r.working && r.head < len(r.queue) {
 		r.working = true
 		go r.work()
@@ -145,13 +164,14 @@ func (r *runner) work() {
 			r.mu.Lock()
 			defer r.mu.Unlock()
 			r.working = false
-			r.hire()
+			r.startWorker()
 			r.noteQuiet()
 		}
 	}()
 	for {
 		var c fabric.Completion
-		if t, c = r.next(); t == nil {
+		t, c = r.next()
+		if t == nil {
 			return
 		}
 		r.cfg.Handler(t, c)
@@ -168,11 +188,11 @@ func (r *runner) next() (*turn, fabric.Completion) {
 	defer r.mu.Unlock()
 	if r.head == len(r.queue) {
 		r.idle = true
-		r.rings++
-		rings := r.rings
+		r.idles++
+		idles := r.idles
 		r.timer.Reset(linger)
 		r.mu.Unlock()
-		_ = r.bell.Wait(r.ctx, rings) // an error means closed: no reason to linger
+		_ = r.wakeups.Wait(r.ctx, idles) // an error means closed: no reason to linger
 		r.mu.Lock()
 		r.idle = false
 	}
@@ -181,16 +201,58 @@ func (r *runner) next() (*turn, fabric.Completion) {
 		r.noteQuiet()
 		return nil, fabric.Completion{}
 	}
+	// A turn is never reused: a goroutine that a handler started may keep it.
+	r.current = &turn{Context: r.ctx, r: r}
+	return r.current, r.pop()
+}
+
+func (r *runner) pop() fabric.Completion {
 	c := r.queue[r.head]
-	if r.head++; r.head == len(r.queue) {
+	r.head++
+	if r.head == len(r.queue) {
 		r.queue, r.head = r.queue[:0], 0
+		if cap(r.queue) > keptQueue {
+			r.queue = nil
+		}
 	}
 	if c.Op == fabric.OpRemoteWrite {
 		r.notices--
 	}
-	// A turn is never reused: a goroutine that a handler started may keep it.
-	r.current = &turn{Context: r.ctx, r: r}
-	return r.current, c
+	if c.Err != nil {
+		if r.failures == maxFailures {
+			close(r.fewerFailures)
+			r.fewerFailures = nil
+		}
+		r.failures--
+	}
+	return c
+}
+
+// awaitFewerFailures waits while maxFailures errors await the handler. The handler
+// that the worker runs does not wait, since the errors are waiting for it.
+func (r *runner) awaitFewerFailures(ctx context.Context) error {
+	r.mu.Lock()
+	fewer, current := r.fewerFailures, r.current
+	r.mu.Unlock()
+	if fewer == nil {
+		return nil
+	}
+	if t := turnOf(ctx); t != nil {
+		if t == current {
+			return nil
+		}
+		var resume func()
+		ctx, resume = t.block(ctx)
+		defer resume()
+	}
+	select {
+	case <-fewer:
+		return nil
+	case <-ctx.Done():
+		return whyEnded(ctx)
+	case <-r.ctx.Done():
+		return fabric.ErrClosed
+	}
 }
 
 // finish ends a turn, and reports whether its goroutine is now the worker.
@@ -226,7 +288,7 @@ func (t *turn) block(ctx context.Context) (context.Context, func()) {
 	if r.blocked < r.cfg.MaxBlocked {
 		r.blocked++
 		r.current, r.working = nil, false
-		r.hire()
+		r.startWorker()
 		return ctx, func() {}
 	}
 

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/testenv"
 	"github.com/weft-fabric/weft/prov/shm"
 	"github.com/weft-fabric/weft/prov/sockets"
 	"github.com/weft-fabric/weft/util/dispatch"
@@ -49,10 +50,14 @@ func childCommand(t testing.TB, role string) *exec.Cmd {
 
 var smallest = fabric.EndpointConfig{SendQueue: 1, RecvQueue: 1, Window: 1, Depth: 1, Announcements: 1}
 
+// released is a provider without requests.
+var released = testenv.Released(sockets.Provider())
+
 func eachProvider(t *testing.T, test func(*testing.T, fabric.Provider)) {
 	for _, p := range []fabric.Provider{sockets.Provider(), shm.Provider()} {
 		t.Run(p.Name(), func(t *testing.T) { test(t, p) })
 	}
+	t.Run("released", func(t *testing.T) { test(t, released) })
 }
 
 type node struct {
