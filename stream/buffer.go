@@ -32,7 +32,8 @@ func (q *fifo[T]) push(item T) {
 func (q *fifo[T]) pop() T {
 	var item T
 	item, q.items[q.head] = q.items[q.head], item
-	if q.head++; q.head == len(q.items) {
+	q.head++
+	if q.head == len(q.items) {
 		q.items, q.head = q.items[:0], 0
 	}
 	return item
@@ -87,7 +88,8 @@ func (in *inbox) put(offset uint64, chunk []byte) (kept bool, err error) {
 		return false, violation("stream data is outside the window")
 	}
 	if offset > in.arrived {
-		if in.earlyBytes += size; in.earlyBytes > in.limit-in.arrived || len(in.early) == maxEarly {
+		in.earlyBytes += size
+		if in.earlyBytes > in.limit-in.arrived || len(in.early) == maxEarly {
 			return false, violation("too much stream data is out of order")
 		}
 		if in.early == nil {
@@ -97,7 +99,8 @@ func (in *inbox) put(offset uint64, chunk []byte) (kept bool, err error) {
 		return false, nil
 	}
 	slack := in.len()*frameSize - int(in.arrived-in.consumed)
-	if kept = len(chunk) > in.spare() && slack <= maxSlack; kept {
+	kept = len(chunk) > in.spare() && slack <= maxSlack
+	if kept {
 		in.push(chunk)
 	} else {
 		in.write(chunk)
@@ -115,6 +118,9 @@ func (in *inbox) put(offset uint64, chunk []byte) (kept bool, err error) {
 		in.write(next)
 		in.earlyBytes -= uint64(len(next))
 		in.arrived += uint64(len(next))
+	}
+	if len(in.early) == 0 {
+		in.early = nil // a map never gives back its memory
 	}
 	return kept, nil
 }
@@ -135,7 +141,8 @@ func (in *inbox) read(p []byte) int {
 	first := in.first()
 	n := copy(p, first[in.skip:])
 	in.consumed += uint64(n)
-	if in.skip += n; in.skip == len(first) {
+	in.skip += n
+	if in.skip == len(first) {
 		freeChunk(in.pop())
 		in.skip = 0
 	}

@@ -24,22 +24,22 @@ type Conn struct {
 	in      inbox
 	readErr error // follows what is in the inbox
 
-	out      buffer // written, and not yet posted
-	written  uint64
-	sent     uint64 // posted
-	credit   uint64 // the offset up to which the peer has room
-	owed     uint8  // a bit for each kind of frame to send, but data
-	flying   int    // sends that have not completed
-	inLine   bool
-	writeErr error
-	lost     error // why its link went down
+	out        buffer // written, and not yet posted
+	written    uint64
+	sent       uint64 // posted
+	credit     uint64 // the offset up to which the peer has room
+	owed       uint8  // a bit for each kind of frame to send, but data
+	unfinished int    // sends that have not completed
+	writeErr   error
+	lost       error // why its link went down
 
-	linked   bool // the first frame has left, so the loss of a link concerns it
-	accepted bool
-	awaited  bool // the peer has closed, and waits for confirm
-	muted    bool // it sends no more, except perhaps a reset
-	closed   bool // on this side
-	released bool // by a call of Close
+	linked    bool // its first frame has ended, so it joined remote.linked
+	accepted  bool
+	awaited   bool // the peer has closed, and waits for confirm
+	muted     bool // it sends no more, except perhaps a reset
+	resetting bool // its reset is unfinished, and closing the channel would cancel it
+	closed    bool // on this side
+	released  bool // by a call of Close
 }
 
 func (m *Mux) newConn(r *remote, id connID) *Conn {
@@ -95,14 +95,14 @@ func (c *Conn) take(p []byte) (n int) {
 			c.owe(kindCredit)
 		}
 		if n < len(p) && c.in.len() > 0 {
-			c.m.breathe()
+			c.m.letOthersIn()
 		}
 	}
 	return n
 }
 
-// breathe lets other connections in between the chunks of a long copy.
-func (m *Mux) breathe() {
+// letOthersIn lets other connections run between the chunks of a long copy.
+func (m *Mux) letOthersIn() {
 	m.mu.Unlock()
 	m.mu.Lock()
 }
@@ -133,10 +133,11 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 		}
 		piece := p[n:min(len(p), n+room)]
 		c.send(piece)
-		if n += len(piece); n == len(p) {
+		n += len(piece)
+		if n == len(p) {
 			return n, nil
 		}
-		m.breathe()
+		m.letOthersIn()
 	}
 }
 

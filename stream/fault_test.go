@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/testenv"
 	"github.com/weft-fabric/weft/stream"
 )
 
@@ -187,6 +188,31 @@ func TestDeadPeer(t *testing.T) {
 		requireNetError(t, err, "write", syscall.ECONNRESET, false)
 		require.NoError(t, conn.Close())
 	})
+}
+
+// The peer takes nothing, so most frames wait for room when it goes.
+func TestLossEndsFramesThatWaitForRoom(t *testing.T) {
+	cfg := config("sockets")
+	for _, wrap := range []func(fabric.Endpoint) fabric.Endpoint{testenv.ReleasedEndpoint, func(ep fabric.Endpoint) fabric.Endpoint { return ep }} {
+		ep := openEndpoint(t, cfg, fabric.EndpointConfig{SendQueue: 1, EagerLimit: 1})
+		ep.Endpoint = wrap(ep.Endpoint)
+		m := ep.mux(t, cfg)
+		l, err := m.Listen()
+		require.NoError(t, err)
+		stopped := openEndpointOn(t, cfg, fabric.CQConfig{ManualProgress: true}, fabric.EndpointConfig{})
+		_, conn := connect(t, stopped.mux(t, cfg), l)
+		data := pattern(1, 256<<10)
+		_, err = conn.Write(data)
+		require.NoError(t, err)
+
+		require.NoError(t, stopped.Close())
+		_, err = conn.Read(data)
+		requireNetError(t, err, "read", syscall.ECONNRESET, false)
+		require.NoError(t, conn.Close())
+		a, b := connect(t, openMux(t, "", cfg), l)
+		swap(t, a, b, data, 1)
+		require.NoError(t, m.Close())
+	}
 }
 
 func TestStoppedPeerIsOnlySlow(t *testing.T) {

@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/testenv"
 	"github.com/weft-fabric/weft/stream"
 )
 
@@ -89,6 +90,33 @@ func TestSmallestEndpointQueues(t *testing.T) {
 			wg.Wait()
 		}
 	})
+}
+
+func TestProviderWithoutRequests(t *testing.T) {
+	cfg := config("sockets")
+	for _, ec := range []fabric.EndpointConfig{{}, {SendQueue: 1, RecvQueue: 1, EagerLimit: 1, Window: 1, Depth: 1, Announcements: 1}} {
+		server, client := openEndpoint(t, cfg, ec), openEndpoint(t, cfg, ec)
+		server.Endpoint, client.Endpoint = testenv.ReleasedEndpoint(server.Endpoint), testenv.ReleasedEndpoint(client.Endpoint)
+		l, err := server.mux(t, cfg).Listen()
+		require.NoError(t, err)
+		m := client.mux(t, cfg)
+		var wg sync.WaitGroup
+		for i := range 3 {
+			a, b := connect(t, m, l)
+			wg.Go(func() {
+				swap(t, a, b, pattern(byte(i), 1<<20), 1)
+				assert.NoError(t, errors.Join(a.Close(), b.Close()))
+			})
+		}
+		wg.Wait()
+
+		a, b := connect(t, m, l)
+		require.NoError(t, server.Close())
+		_, err = a.Read(make([]byte, 1))
+		requireNetError(t, err, "read", fabric.ErrPeerLost, false)
+		_, err = b.Read(make([]byte, 1))
+		requireNetError(t, err, "read", fabric.ErrClosed, false)
+	}
 }
 
 func TestManyConnectionsOnOneEndpoint(t *testing.T) {

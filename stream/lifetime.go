@@ -2,7 +2,9 @@ package stream
 
 import (
 	"errors"
+	"maps"
 	"runtime"
+	"slices"
 	"syscall"
 	"time"
 
@@ -39,6 +41,16 @@ func (c *Conn) reset() {
 	c.pump()
 }
 
+func (c *Conn) setResetting(resetting bool) {
+	switch {
+	case resetting && !c.resetting:
+		c.remote.resets++
+	case !resetting && c.resetting:
+		c.remote.resets--
+	}
+	c.resetting = resetting
+}
+
 // mute drops what was not sent, and fails writes.
 func (c *Conn) mute(err error) {
 	if c.writeErr == nil {
@@ -60,13 +72,15 @@ func (c *Conn) stop(err error) {
 // fail ends the connection, without a word to the peer.
 func (c *Conn) fail(err error) {
 	c.stop(err)
+	c.setResetting(false)
 	c.settle()
 }
 
 // abort ends the connection, and tells the peer.
 func (c *Conn) abort(err error) {
 	tell := (!c.muted || c.awaited || c.owed != 0) && c.m.dead == nil
-	if c.stop(err); tell {
+	c.stop(err)
+	if tell {
 		c.reset()
 	}
 	c.settle()
@@ -75,20 +89,33 @@ func (c *Conn) abort(err error) {
 // settle forgets the connection once it has no more to send or to receive.
 // Frames that are still on their way to it are then dropped.
 func (c *Conn) settle() {
-	unconfirmed := !c.muted && (c.flying > 0 || c.written > 0)
-	if !c.closed && c.readErr == nil || c.owed != 0 || unconfirmed || c.forgotten() {
+	unconfirmed := !c.muted && (c.unfinished > 0 || c.written > 0)
+	if !c.closed && c.readErr == nil || c.owed != 0 || c.resetting || unconfirmed || c.forgotten() {
 		return
 	}
 	m := c.m
-	delete(c.remote.conns, c.id)
+	c.remote.remove(c)
 	c.closer.wake()
-	if m.conns--; m.conns == 0 {
+	m.conns--
+	if m.conns == 0 {
 		m.closer.wake()
 	}
 	m.tidy(c.remote)
 }
 
 func (c *Conn) forgotten() bool { return c.remote.conns[c.id] != c }
+
+// link notes that the connection uses the present link to its peer.
+func (c *Conn) link() {
+	if c.linked || c.lost != nil || c.forgotten() {
+		return
+	}
+	c.linked = true
+	if c.remote.linked == nil {
+		c.remote.linked = map[*Conn]struct{}{}
+	}
+	c.remote.linked[c] = struct{}{}
+}
 
 // lose ends the connections that used a peer's link. Writes fail at once. Frames
 // that had arrived may still be queued in the endpoint, so reads fail only when
@@ -99,19 +126,16 @@ func (m *Mux) lose(peer fabric.Peer, cause error) {
 		return
 	}
 	r.down = true
-	var lost []*Conn
-	for _, c := range r.conns {
-		if c.linked {
-			c.linked = false
-			errno := syscall.ECONNRESET
-			if !c.accepted {
-				errno = dialErrno(cause)
-			}
-			c.lost = &lossError{errno, cause}
-			c.mute(c.lost)
-			c.settle()
-			lost = append(lost, c)
+	lost := slices.Collect(maps.Keys(r.linked))
+	r.linked = nil
+	for _, c := range lost {
+		errno := syscall.ECONNRESET
+		if !c.accepted {
+			errno = dialErrno(cause)
 		}
+		c.lost = &lossError{errno, cause}
+		c.mute(c.lost)
+		c.settle()
 	}
 	m.tidy(r)
 	if len(lost) > 0 {

@@ -8,7 +8,7 @@ import (
 	"github.com/weft-fabric/weft/fabric"
 )
 
-// maxRefusals bounds a peer's line, for a peer that dials and never reads.
+// maxRefusals bounds the resets that wait for room, for a peer that dials and never reads.
 const maxRefusals = 1 << 14
 
 type listener struct {
@@ -99,7 +99,7 @@ func (m *Mux) admit(peer fabric.Peer, f frame) {
 
 // refuse resets a connection that only the peer has.
 func (m *Mux) refuse(peer fabric.Peer, id connID) {
-	if r := m.remote(peer); r.line.len() < maxRefusals {
+	if r := m.remote(peer); r.resets < maxRefusals {
 		m.newConn(r, id).abort(errRefused)
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/request"
 )
 
 // A Mux carries any number of connections, dialed and accepted, on one channel
@@ -20,7 +21,6 @@ type Mux struct {
 	av     fabric.AddressVector
 	domain fabric.Domain // set if the mux owns it
 	addr   net.Addr
-	epoch  time.Time
 
 	// mu guards the rest, and all of the listener and the connections. It is
 	// held across posts, and never across progress.
@@ -35,19 +35,17 @@ type Mux struct {
 	dead     error // why the channel is of no more use
 
 	slots      [][]byte    // chunks for receives, by context
-	unposted   []int       // slots that the endpoint had no room for
 	heard      bool        // a receive has completed since the last patrol
 	patrolling *time.Timer // set while a patrol is due or runs
 
-	flights   []flight           // sends that have not completed, by context-1
-	landed    []int              // free places in flights
-	congested map[*remote]bool   // remotes with a line
-	losses    map[uint64][]*Conn // see lose
-	lastLoss  uint64
-	posted    int // frames since the last progress call
+	// Posts with Detach name these. Nobody waits for them: the completions go to
+	// the handler.
+	sendRoom, recvRoom fabric.Request
 
-	driver   *waiter
-	sleepers *waiter // the newest
+	sends    sendTable
+	losses   map[uint64][]*Conn // see lose
+	lastLoss uint64
+	posted   int // frames since the last progress call
 	closer   waiter
 }
 
@@ -55,9 +53,18 @@ type Mux struct {
 type remote struct {
 	peer     fabric.Peer
 	conns    map[connID]*Conn
-	line     fifo[*Conn] // connections that take turns at a full send queue
-	inserted bool        // the mux holds one insert of its name
-	down     bool        // its link was lost, and no connection was made since
+	linked   map[*Conn]struct{} // those that the next loss of its link ends
+	resets   int                // connections that are resetting
+	inserted bool               // the mux holds one insert of its name
+	down     bool               // its link was lost, and no connection was made since
+}
+
+func (r *remote) remove(c *Conn) {
+	delete(r.conns, c.id)
+	delete(r.linked, c)
+	if len(r.conns) == 0 { // a map never gives back its memory
+		r.conns, r.linked = map[connID]*Conn{}, nil
+	}
 }
 
 // Open opens an endpoint of the best provider that meets cfg.Hints, and a mux on
@@ -117,17 +124,21 @@ func NewMux(ep fabric.Endpoint, av fabric.AddressVector, cfg Config) (*Mux, erro
 		return nil, err
 	}
 	m := &Mux{
-		cfg: cfg, ep: ep, av: av, addr: Addr{Name: ep.Name()}, epoch: time.Now(), users: 1,
-		lastID:    connID(rand.Uint64()), // unlike those of an earlier mux at this address
-		remotes:   map[fabric.Peer]*remote{},
-		congested: map[*remote]bool{},
-		losses:    map[uint64][]*Conn{},
+		cfg: cfg, ep: ep, av: av, addr: Addr{Name: ep.Name()}, users: 1,
+		lastID:  connID(rand.Uint64()), // unlike those of an earlier mux at this address
+		remotes: map[fabric.Peer]*remote{},
+		losses:  map[uint64][]*Conn{},
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.ch, err = ep.OpenChannel(fabric.ChannelConfig{Number: cfg.Channel, Handler: m.complete, ReportLoss: true})
+	m.ch, err = request.OpenChannel(ep, fabric.ChannelConfig{Number: cfg.Channel, Handler: m.complete, ReportLoss: true})
 	if err != nil {
 		return nil, err
+	}
+	for _, room := range []*fabric.Request{&m.sendRoom, &m.recvRoom} {
+		if *room, err = m.ch.NewRequest(); err != nil {
+			return nil, errors.Join(err, m.ch.Close())
+		}
 	}
 	m.addReceives()
 	return m, nil
@@ -225,7 +236,7 @@ func (m *Mux) remote(peer fabric.Peer) *remote {
 // tidy forgets a remote that is not needed. Removing a name ends its link, so
 // that waits until the link is down: dialing again is then cheap too.
 func (m *Mux) tidy(r *remote) {
-	if len(r.conns) > 0 || r.line.len() > 0 || r.inserted && !r.down || m.remotes[r.peer] != r {
+	if len(r.conns) > 0 || r.inserted && !r.down || m.remotes[r.peer] != r {
 		return
 	}
 	delete(m.remotes, r.peer)

@@ -31,16 +31,12 @@ func (m *Mux) complete(done fabric.Completion) {
 		m.received(&done)
 	case fabric.OpSend:
 		m.sendEnded(&done)
-	case fabric.OpReady:
-		m.retry()
-		m.retryReceives()
 	case fabric.OpPeerLost:
 		if done.Peer == fabric.AnyPeer {
 			m.collapse(done.Err)
 			return
 		}
 		m.lose(done.Peer, done.Err)
-		m.retry()
 	case opDrained:
 		m.drained(done.Context)
 	}
@@ -60,12 +56,13 @@ func (m *Mux) schedulePatrol() {
 	}
 }
 
-// patrol adds receives for as long as frames wait and none arrives.
+// patrol adds receives for as long as frames wait, none arrives, and the
+// endpoint has room for more.
 func (m *Mux) patrol() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	quiet := func() bool { return !m.heard && m.dead == nil }
-	for quiet() && len(m.unposted) == 0 && len(m.slots) < maxReceiveSlots {
+	for quiet() && m.recvRoom.Done() && len(m.slots) < maxReceiveSlots {
 		m.mu.Unlock()
 		_, found, _ := m.ch.Peek(fabric.RecvOp{Ignore: ^uint64(0)}) // fails only if closed
 		m.mu.Lock()
@@ -79,21 +76,9 @@ func (m *Mux) patrol() {
 }
 
 func (m *Mux) postReceive(slot int) {
-	op := fabric.RecvOp{Ignore: ^uint64(0), Context: uint64(slot), Flags: fabric.NotifyReady}
-	if err := m.ch.Recv(m.slots[slot][:frameSize], op); errors.Is(err, fabric.ErrAgain) {
-		m.unposted = append(m.unposted, slot)
-	} else if err != nil {
+	op := fabric.RecvOp{Ignore: ^uint64(0), Context: uint64(slot), Flags: fabric.Detach, Request: m.recvRoom}
+	if err := m.ch.Recv(m.slots[slot][:frameSize], op); err != nil {
 		m.collapse(err)
-	}
-}
-
-func (m *Mux) retryReceives() {
-	for n := len(m.unposted); n > 0; n-- {
-		slot := m.unposted[n-1]
-		m.unposted = m.unposted[:n-1]
-		if m.postReceive(slot); len(m.unposted) == n {
-			return
-		}
 	}
 }
 

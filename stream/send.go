@@ -1,23 +1,59 @@
 package stream
 
 import (
-	"errors"
 	"math/bits"
 
 	"github.com/weft-fabric/weft/fabric"
 )
 
-// injectSize is the largest payload that is injected, in place of being copied
-// to a chunk. A provider with a lower limit refuses, and the copy is then made.
-const injectSize = 4096
+// A frame leaves in one of two ways. A small one is injected, if the endpoint takes
+// it at once, and has no completion. Any other is posted with Detach, so that it
+// waits for room in the endpoint, and counts as unfinished until its completion.
+// That count bounds what a connection has waiting there.
 
-// A flight is a send that has not completed.
-type flight struct {
+const (
+	// injectSize is the largest payload that is injected, in place of being copied
+	// to a chunk. A provider with a lower limit refuses, and the copy is then made.
+	injectSize = 4096
+	// keptSends is the size that the table of sends may keep when it is empty.
+	keptSends = 1 << 10
+)
+
+// A send is a frame whose completion has not come.
+type send struct {
 	conn  *Conn
+	kind  kind
 	chunk []byte
 }
 
-// maxChunks bounds a connection's queued chunks, and those in flight, whatever
+// A sendTable finds a send by its context, which is never 0: that names an inject.
+type sendTable struct {
+	sends []send // by context-1
+	free  []uint64
+}
+
+func (t *sendTable) add(s send) (context uint64) {
+	last := len(t.free) - 1
+	if last < 0 {
+		t.sends = append(t.sends, s)
+		return uint64(len(t.sends))
+	}
+	context, t.free = t.free[last], t.free[:last]
+	t.sends[context-1] = s
+	return context
+}
+
+func (t *sendTable) remove(context uint64) send {
+	s := t.sends[context-1]
+	t.sends[context-1] = send{}
+	t.free = append(t.free, context)
+	if len(t.free) == len(t.sends) && len(t.sends) > keptSends {
+		*t = sendTable{}
+	}
+	return s
+}
+
+// maxChunks bounds a connection's queued chunks, and its unfinished sends, whatever
 // window the peer claims to have.
 func (m *Mux) maxChunks() int { return m.cfg.Window/frameSize + 2 }
 
@@ -32,18 +68,16 @@ func (c *Conn) room() int {
 // send takes a piece of the stream.
 func (c *Conn) send(piece []byte) {
 	c.written += uint64(len(piece))
-	if len(piece) <= injectSize && c.flying == 0 && c.out.len() == 0 && c.remote.line.len() == 0 {
-		if c.post(frame{kindData, c.id, c.sent}, piece, 0) == nil {
-			c.sent = c.written
-			return
-		}
+	if len(piece) <= injectSize && c.unfinished == 0 && c.out.len() == 0 && c.inject(frame{kindData, c.id, c.sent}, piece) {
+		c.sent = c.written
+		return
 	}
 	c.out.write(piece)
 	c.pump()
 }
 
-// owe sends a frame without payload, now or when there is room. Its value is
-// that of the moment when it leaves, so one credit frame stands for many.
+// owe sends a frame without payload, now or when an unfinished send ends. Its value
+// is that of the moment when it leaves, so one credit frame stands for many.
 func (c *Conn) owe(k kind) {
 	if !c.muted {
 		c.owed |= 1 << k
@@ -51,85 +85,56 @@ func (c *Conn) owe(k kind) {
 	}
 }
 
-// next returns the kind of frame to send now, or 0. Credit goes ahead of data.
-func (c *Conn) next() kind {
-	k := kind(bits.TrailingZeros8(c.owed) % 8)
+// next returns the frame to send now, if there is one. Credit goes ahead of data.
+func (c *Conn) next() (f frame, ok bool) {
+	f = frame{kind: kind(bits.TrailingZeros8(c.owed) % 8), id: c.id, value: c.sent}
 	switch {
-	case k != 0 && k < kindData, c.out.len() == 0:
-		return k
-	case c.flying < c.m.maxChunks():
-		return kindData
-	}
-	return 0
-}
-
-// pump posts what the connection has to send, or puts it in line.
-func (c *Conn) pump() {
-	for r := c.remote; !c.inLine && c.next() != 0; {
-		if r.line.len() > 0 || !c.step() {
-			c.inLine = true
-			r.line.push(c)
-			c.m.congested[r] = true
-		}
-	}
-}
-
-// retry lets the connections in each line post a frame in turn, as far as there
-// is room.
-func (m *Mux) retry() {
-	for r := range m.congested {
-		for r.line.len() > 0 {
-			c := r.line.first()
-			if c.next() != 0 && !c.step() {
-				break
-			}
-			r.line.pop()
-			if c.inLine = c.next() != 0; c.inLine {
-				r.line.push(c)
-			}
-			c.settle()
-		}
-		if r.line.len() == 0 {
-			delete(m.congested, r)
-			m.tidy(r)
-		}
-	}
-}
-
-// step posts the next frame, and reports false if the send queue is full.
-func (c *Conn) step() bool {
-	m := c.m
-	f := frame{kind: c.next(), id: c.id, value: c.sent}
-	var chunk []byte
-	switch f.kind {
-	case kindOpen, kindAccept, kindCredit:
+	case f.kind == kindOpen, f.kind == kindAccept, f.kind == kindCredit:
 		f.value = c.in.limit
-	case kindData:
-		chunk = c.out.first()
+	case f.kind != kindReset && c.out.len() > 0:
+		f.kind = kindData
 	}
-	context := uint64(0)
-	if f.kind != kindCredit && f.kind != kindReset {
-		if len(m.landed) == 0 {
-			m.landed = append(m.landed, len(m.flights))
-			m.flights = append(m.flights, flight{})
-		}
-		context = uint64(m.landed[len(m.landed)-1]) + 1
-	}
+	return f, f.kind != 0
+}
 
-	if err := c.post(f, chunk, context); errors.Is(err, fabric.ErrAgain) {
-		return false
-	} else if err != nil {
-		c.linked = true
-		m.lose(c.remote.peer, err)
-		return true
+// pump posts what the connection has to send, as far as its bound allows.
+func (c *Conn) pump() {
+	for f, ok := c.next(); ok; f, ok = c.next() {
+		injected := (f.kind == kindCredit || f.kind == kindReset) && c.inject(f, nil)
+		if !injected && (c.unfinished >= c.m.maxChunks() || !c.post(f)) {
+			return
+		}
+		c.owed &^= 1 << f.kind
 	}
-	if context != 0 {
-		m.landed = m.landed[:len(m.landed)-1]
-		m.flights[context-1] = flight{c, chunk}
-		c.flying++
-	}
-	c.owed &^= 1 << f.kind
+}
+
+// inject reports whether the endpoint took the frame. Whatever made it refuse,
+// post either overcomes it or meets it again.
+func (c *Conn) inject(f frame, payload []byte) bool {
+	c.m.posted++
+	return c.m.ch.Send(payload, fabric.SendOp{To: c.remote.peer, Tag: f.tag(), Data: f.value, Flags: fabric.Inject}) == nil
+}
+
+// post sends a frame with a completion. If it cannot, it ends the connection and
+// reports false.
+func (c *Conn) post(f frame) bool {
+	m, s := c.m, send{conn: c, kind: f.kind}
 	if f.kind == kindData {
+		s.chunk = c.out.first()
+	}
+	m.posted++
+	op := fabric.SendOp{To: c.remote.peer, Tag: f.tag(), Data: f.value, Context: m.sends.add(s), Flags: fabric.Detach, Request: m.sendRoom}
+	if err := m.ch.Send(s.chunk, op); err != nil {
+		m.sends.remove(op.Context)
+		c.link()
+		m.lose(c.remote.peer, err)
+		return false
+	}
+	c.unfinished++
+	switch f.kind {
+	case kindReset:
+		c.setResetting(true)
+	case kindData:
 		c.sent += uint64(len(c.out.pop()))
 		if c.room() > 0 {
 			c.writer.wake()
@@ -138,35 +143,27 @@ func (c *Conn) step() bool {
 	return true
 }
 
-// post sends a frame. With context 0 it injects.
-func (c *Conn) post(f frame, payload []byte, context uint64) error {
-	op := fabric.SendOp{To: c.remote.peer, Tag: f.tag(), Data: f.value, Context: context, Flags: fabric.NotifyReady}
-	if context == 0 {
-		op.Flags |= fabric.Inject
-	}
-	c.m.posted++
-	return c.m.ch.Send(payload, op)
-}
-
 // sendEnded takes the completion of a send, or the failure of an inject.
 func (m *Mux) sendEnded(done *fabric.Completion) {
-	var f flight
-	if done.Context != 0 {
-		f, m.flights[done.Context-1] = m.flights[done.Context-1], flight{}
-		m.landed = append(m.landed, int(done.Context-1))
-		if f.chunk != nil {
-			freeChunk(f.chunk)
-		}
-		f.conn.flying--
-		// Completions are in order, so the losses of earlier links are behind it.
-		f.conn.linked = f.conn.lost == nil
+	if done.Context == 0 {
+		m.lose(done.Peer, done.Err)
+		return
 	}
+	s := m.sends.remove(done.Context)
+	if s.chunk != nil {
+		freeChunk(s.chunk)
+	}
+	c := s.conn
+	c.unfinished--
+	if s.kind == kindReset {
+		c.setResetting(false)
+	}
+	c.link() // completions are in order, so the losses of earlier links are behind it
 	if done.Err != nil {
 		m.lose(done.Peer, done.Err)
-	} else if f.conn != nil {
-		f.conn.pump()
-		f.conn.settle()
 	}
+	c.pump()
+	c.settle()
 }
 
 // unlockAndFlush ends a call that may have sent frames. A transport may hold

@@ -7,129 +7,43 @@ import (
 	"github.com/weft-fabric/weft/fabric"
 )
 
-// One of a mux's waiting goroutines is the driver: it waits on a counter, and so
-// makes progress for all. The others sleep on Go channels, where they cost
-// nothing. One that has waited for longer than patience gives way to a newcomer,
-// and relies on automatic progress, so idle connections do not slow a busy one.
-const patience = 5 * time.Millisecond
-
-// A waiter is the place where one goroutine at a time waits. The mux's mutex
-// guards it.
+// A waiter is the place where one goroutine at a time waits. It waits on a counter,
+// so the endpoint decides who polls and who sleeps. The mux's mutex guards it.
 type waiter struct {
-	state   waitState
-	woken   bool
-	since   time.Duration // from Mux.epoch
-	counter fabric.Counter
-	rings   uint64
-	bell    chan struct{}
-
-	older, newer *waiter // among the sleepers that could become the driver
+	wakeups fabric.Counter
+	waits   uint64 // each is ended by one wake-up
+	waiting bool
 
 	deadline time.Time
 	timer    *time.Timer
 	expired  bool
 }
 
-type waitState uint8
-
-const (
-	awake waitState = iota
-	driving
-	sleeping
-)
-
 // wake ends the wait, if there is one.
 func (w *waiter) wake() {
-	w.woken = true
-	w.ring()
-}
-
-// ring makes the goroutine look at its role again.
-func (w *waiter) ring() {
-	switch w.state {
-	case driving:
-		w.counter.Add(1)
-	case sleeping:
-		w.bell <- struct{}{}
+	if w.waiting {
+		w.waiting = false
+		w.wakeups.Add(1)
 	}
-	w.state = awake
 }
 
-// wait releases m.mu until w is woken.
+// wait releases m.mu until w is woken, or the endpoint is closed.
 func (m *Mux) wait(w *waiter) {
-	w.woken, w.since = false, time.Since(m.epoch)
-	m.posted = 0
-	if old := m.driver; old == nil || w.since-old.since > patience {
-		if m.driver = w; old != nil {
-			old.ring()
-		}
-	} else {
-		m.enlist(w)
-	}
-	for !w.woken {
-		if m.driver == w {
-			m.drive(w)
-		} else {
-			m.sleep(w)
-		}
-	}
-	m.delist(w)
-	if m.driver == w {
-		m.driver = nil
-		if next := m.sleepers; next != nil && time.Since(m.epoch)-next.since <= patience {
-			m.delist(next)
-			m.driver = next
-			next.ring()
-		}
-	}
-}
-
-func (m *Mux) drive(w *waiter) {
 	var err error
-	if w.counter == nil {
-		w.counter, err = m.ep.OpenCounter()
+	if w.wakeups == nil {
+		w.wakeups, err = m.ep.OpenCounter()
 	}
 	if err == nil {
-		w.state = driving
-		w.rings++
+		m.posted = 0
+		w.waiting = true
+		w.waits++
 		m.mu.Unlock()
-		err = w.counter.Wait(context.Background(), w.rings)
+		err = w.wakeups.Wait(context.Background(), w.waits)
 		m.mu.Lock()
-		w.state = awake
 	}
 	if err != nil {
-		w.woken = true
 		m.collapse(err)
 	}
-}
-
-func (m *Mux) sleep(w *waiter) {
-	if w.bell == nil {
-		w.bell = make(chan struct{}, 1)
-	}
-	w.state = sleeping
-	m.mu.Unlock()
-	<-w.bell
-	m.mu.Lock()
-}
-
-func (m *Mux) enlist(w *waiter) {
-	if w.older = m.sleepers; w.older != nil {
-		w.older.newer = w
-	}
-	m.sleepers = w
-}
-
-func (m *Mux) delist(w *waiter) {
-	if w.older != nil {
-		w.older.newer = w.newer
-	}
-	if w.newer != nil {
-		w.newer.older = w.older
-	} else if m.sleepers == w {
-		m.sleepers = w.older
-	}
-	w.older, w.newer = nil, nil
 }
 
 // setDeadline makes w expire at t, or never if t is zero.
