@@ -70,11 +70,12 @@ func (d *Dispatcher) begin(ctx context.Context, c *call) (err error) {
 	return err
 }
 
-// finish waits for a call, unless its post was refused.
-func (d *Dispatcher) finish(ctx context.Context, c *call, refusal error) (result fabric.Completion, err error) {
+// finish waits for a call, unless its post was refused. If result is not nil, it
+// gets the completion.
+func (d *Dispatcher) finish(ctx context.Context, c *call, refusal error, result *fabric.Completion) error {
 	if refusal != nil {
 		d.requests.put(c.request)
-		return result, refusal
+		return refusal
 	}
 	if !c.request.Done() {
 		if t := turnOf(ctx); t != nil {
@@ -90,15 +91,16 @@ func (d *Dispatcher) finish(ctx context.Context, c *call, refusal error) (result
 	// A post that found room has no completion here. Any other call has one.
 	completions, err := c.request.Wait(ctx)
 	if len(completions) > 0 {
-		result = completions[0]
-		result.Context = c.context
-		if errors.Is(result.Err, fabric.ErrCanceled) {
-			result.Err = c.error(d.whyStopped(ctx))
+		if err != nil && errors.Is(completions[0].Err, fabric.ErrCanceled) {
+			err = c.error(d.whyStopped(ctx))
 		}
-		err = result.Err
+		if result != nil {
+			*result = completions[0]
+			result.Context, result.Err = c.context, err
+		}
 	}
 	d.requests.put(c.request)
-	return result, err
+	return err
 }
 
 // whyStopped says what ended a call before it had any effect.

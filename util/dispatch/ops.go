@@ -12,8 +12,7 @@ import (
 // op.Counter and the flags Quiet, Inject and Multi. It ignores op.Context.
 // No call takes an op.Request.
 func (d *Dispatcher) Send(ctx context.Context, buf []byte, op fabric.SendOp) error {
-	_, err := d.send(ctx, buf, &op, untilEnded)
-	return err
+	return d.send(ctx, buf, &op, untilEnded)
 }
 
 // Recv receives a message. The completion says who sent it and how long it is,
@@ -24,20 +23,17 @@ func (d *Dispatcher) Recv(ctx context.Context, buf []byte, op fabric.RecvOp) (fa
 
 // Read copies from a peer's region to buf.
 func (d *Dispatcher) Read(ctx context.Context, buf []byte, op fabric.RMAOp) error {
-	_, err := d.access(ctx, fabric.OpRead, buf, &op, untilEnded)
-	return err
+	return d.access(ctx, fabric.OpRead, buf, &op, untilEnded)
 }
 
 // Write copies buf to a peer's region, and returns when the peer can see it.
 func (d *Dispatcher) Write(ctx context.Context, buf []byte, op fabric.RMAOp) error {
-	_, err := d.access(ctx, fabric.OpWrite, buf, &op, untilEnded)
-	return err
+	return d.access(ctx, fabric.OpWrite, buf, &op, untilEnded)
 }
 
 // Atomic applies operand to a peer's region.
 func (d *Dispatcher) Atomic(ctx context.Context, operand []byte, op fabric.AtomicOp) error {
-	_, err := d.atomic(ctx, operand, &op, untilEnded)
-	return err
+	return d.atomic(ctx, operand, &op, untilEnded)
 }
 
 // PostSend waits for room, and posts a send whose completion goes to the Handler.
@@ -45,8 +41,7 @@ func (d *Dispatcher) Atomic(ctx context.Context, operand []byte, op fabric.Atomi
 // As with the other posts, ctx bounds only the wait, an error means that nothing
 // was posted, and op.Context is at most [MaxContext].
 func (d *Dispatcher) PostSend(ctx context.Context, buf []byte, op fabric.SendOp) error {
-	_, err := d.send(ctx, buf, &op, untilPosted)
-	return err
+	return d.send(ctx, buf, &op, untilPosted)
 }
 
 // PostRecv waits for room, and posts a receive whose completion goes to the Handler.
@@ -57,20 +52,17 @@ func (d *Dispatcher) PostRecv(ctx context.Context, buf []byte, op fabric.RecvOp)
 
 // PostRead waits for room, and posts a read whose completion goes to the Handler.
 func (d *Dispatcher) PostRead(ctx context.Context, buf []byte, op fabric.RMAOp) error {
-	_, err := d.access(ctx, fabric.OpRead, buf, &op, untilPosted)
-	return err
+	return d.access(ctx, fabric.OpRead, buf, &op, untilPosted)
 }
 
 // PostWrite waits for room, and posts a write whose completion goes to the Handler.
 func (d *Dispatcher) PostWrite(ctx context.Context, buf []byte, op fabric.RMAOp) error {
-	_, err := d.access(ctx, fabric.OpWrite, buf, &op, untilPosted)
-	return err
+	return d.access(ctx, fabric.OpWrite, buf, &op, untilPosted)
 }
 
 // PostAtomic waits for room, and posts an atomic whose completion goes to the Handler.
 func (d *Dispatcher) PostAtomic(ctx context.Context, operand []byte, op fabric.AtomicOp) error {
-	_, err := d.atomic(ctx, operand, &op, untilPosted)
-	return err
+	return d.atomic(ctx, operand, &op, untilPosted)
 }
 
 // Cancel is [fabric.Channel.Cancel] for the posted operations with that Context.
@@ -82,41 +74,42 @@ func (d *Dispatcher) Cancel(context uint64) error {
 	return d.ch.Cancel(context)
 }
 
-func (d *Dispatcher) send(ctx context.Context, buf []byte, op *fabric.SendOp, s span) (fabric.Completion, error) {
+func (d *Dispatcher) send(ctx context.Context, buf []byte, op *fabric.SendOp, s span) error {
 	c := call{span: s, kind: fabric.OpSend, peer: op.To, context: op.Context, flags: op.Flags, counted: op.Counter != nil, named: op.Request != nil}
 	if err := d.begin(ctx, &c); err != nil {
-		return fabric.Completion{}, err
+		return err
 	}
 	op.Context, op.Flags, op.Request = c.opFields()
-	return d.finish(ctx, &c, d.ch.Send(buf, *op))
+	return d.finish(ctx, &c, d.ch.Send(buf, *op), nil)
 }
 
-func (d *Dispatcher) recv(ctx context.Context, buf []byte, op *fabric.RecvOp, s span) (fabric.Completion, error) {
+func (d *Dispatcher) recv(ctx context.Context, buf []byte, op *fabric.RecvOp, s span) (result fabric.Completion, err error) {
 	c := call{span: s, kind: fabric.OpRecv, peer: op.From, context: op.Context, flags: op.Flags, counted: op.Counter != nil, named: op.Request != nil}
 	if err := d.begin(ctx, &c); err != nil {
-		return fabric.Completion{}, err
+		return result, err
 	}
 	op.Context, op.Flags, op.Request = c.opFields()
-	return d.finish(ctx, &c, d.ch.Recv(buf, *op))
+	err = d.finish(ctx, &c, d.ch.Recv(buf, *op), &result)
+	return result, err
 }
 
-func (d *Dispatcher) access(ctx context.Context, kind fabric.Op, buf []byte, op *fabric.RMAOp, s span) (fabric.Completion, error) {
+func (d *Dispatcher) access(ctx context.Context, kind fabric.Op, buf []byte, op *fabric.RMAOp, s span) error {
 	c := call{span: s, kind: kind, peer: op.Peer, context: op.Context, flags: op.Flags, counted: op.Counter != nil, named: op.Request != nil}
 	if err := d.begin(ctx, &c); err != nil {
-		return fabric.Completion{}, err
+		return err
 	}
 	op.Context, op.Flags, op.Request = c.opFields()
 	if kind == fabric.OpRead {
-		return d.finish(ctx, &c, d.ch.Read(buf, *op))
+		return d.finish(ctx, &c, d.ch.Read(buf, *op), nil)
 	}
-	return d.finish(ctx, &c, d.ch.Write(buf, *op))
+	return d.finish(ctx, &c, d.ch.Write(buf, *op), nil)
 }
 
-func (d *Dispatcher) atomic(ctx context.Context, operand []byte, op *fabric.AtomicOp, s span) (fabric.Completion, error) {
+func (d *Dispatcher) atomic(ctx context.Context, operand []byte, op *fabric.AtomicOp, s span) error {
 	c := call{span: s, kind: fabric.OpAtomic, peer: op.Peer, context: op.Context, flags: op.Flags, counted: op.Counter != nil, named: op.Request != nil}
 	if err := d.begin(ctx, &c); err != nil {
-		return fabric.Completion{}, err
+		return err
 	}
 	op.Context, op.Flags, op.Request = c.opFields()
-	return d.finish(ctx, &c, d.ch.Atomic(operand, *op))
+	return d.finish(ctx, &c, d.ch.Atomic(operand, *op), nil)
 }
