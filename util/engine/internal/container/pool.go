@@ -1,0 +1,76 @@
+package container
+
+import (
+	"math/bits"
+	"slices"
+)
+
+// A Pool keeps up to [Kept] records for reuse.
+type Pool[T any] struct {
+	free []*T
+}
+
+// Get returns a record as it was put, or nil if there is none.
+func (p *Pool[T]) Get() *T {
+	last := len(p.free) - 1
+	if last < 0 {
+		return nil
+	}
+	v := p.free[last]
+	p.free = p.free[:last]
+	return v
+}
+
+// Put takes back a record.
+func (p *Pool[T]) Put(v *T) {
+	if len(p.free) < Kept {
+		p.free = append(p.free, v)
+	}
+}
+
+const (
+	smallestBuffer = 64
+	smallAtOnce    = 128     // of the smallest buffers are made together, since a burst needs many
+	keptBytes      = 4 << 20 // in the free buffers of one Buffers
+)
+
+// BufferSize is the memory that a buffer of n bytes takes.
+func BufferSize(n int) int { return 1 << bits.Len(uint(max(n, smallestBuffer)-1)) }
+
+// Buffers recycles byte slices, by powers of two.
+type Buffers struct {
+	free [bits.UintSize][][]byte
+	kept int
+}
+
+// Get returns n bytes with stale contents.
+func (p *Buffers) Get(n int) []byte {
+	size := BufferSize(n)
+	free := &p.free[bits.TrailingZeros(uint(size))]
+	if *free == nil && size == smallestBuffer {
+		for b := range slices.Chunk(make([]byte, smallAtOnce*size), size) {
+			p.Put(b)
+		}
+	}
+	last := len(*free) - 1
+	if last < 0 {
+		return make([]byte, n, size)
+	}
+	b := (*free)[last]
+	(*free)[last] = nil
+	*free = (*free)[:last]
+	p.kept -= size
+	return b[:n]
+}
+
+// Put takes back a buffer from Get, or nil.
+func (p *Buffers) Put(b []byte) {
+	size := cap(b)
+	if size == 0 || p.kept+size > keptBytes {
+		return
+	}
+	if free := &p.free[bits.TrailingZeros(uint(size))]; len(*free) < Kept {
+		*free = append(*free, b)
+		p.kept += size
+	}
+}

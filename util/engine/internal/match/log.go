@@ -1,0 +1,122 @@
+package match
+
+import (
+	"cmp"
+	"iter"
+	"slices"
+
+	"github.com/weft-fabric/weft/util/engine/internal/container"
+)
+
+// A Place names an element of a queue for as long as it is there. Later elements
+// have higher places.
+type Place uint64
+
+// A log holds elements in the order in which they came. One that is removed leaves
+// a gap, so that positions stay good for the indexes until the log is compacted.
+type log[T any] struct {
+	entries []entry[T]
+	head    int // the position of the oldest element
+	live    int
+	last    Place
+	indexes []index
+	covered int // no index knows a position from here on
+	steps   int // entries that searches have looked at or indexed
+}
+
+type entry[T any] struct {
+	Pattern
+	place Place
+	value *T // nil in a gap
+}
+
+// Len is the number of elements.
+func (l *log[T]) Len() int { return l.live }
+
+// Steps counts the work of all searches that the oldest element did not satisfy.
+func (l *log[T]) Steps() int { return l.steps }
+
+func (l *log[T]) add(p Pattern, v *T) Place {
+	n := len(l.entries)
+	if n == cap(l.entries) {
+		l.compact()
+		n = l.live
+	}
+	l.live++
+	l.last++
+	l.entries = l.entries[:n+1]
+	e := &l.entries[n]
+	e.Pattern, e.place, e.value = p, l.last, v
+	return l.last
+}
+
+// compact closes the gaps, and leaves room for as many elements again.
+func (l *log[T]) compact() {
+	old := l.entries[l.head:]
+	to := l.entries[:0]
+	if room := max(16, 2*l.live); room > cap(to) || l.oversized() {
+		to = make([]entry[T], 0, room)
+		l.indexes = nil
+	}
+	for _, e := range old {
+		if e.value != nil {
+			to = append(to, e)
+		}
+	}
+	clear(to[len(to):cap(to)])
+	l.entries, l.head = to, 0
+	l.forgetPositions()
+}
+
+func (l *log[T]) oversized() bool {
+	return cap(l.entries) > container.Kept && cap(l.entries) > 8*l.live
+}
+
+func (l *log[T]) forgetPositions() {
+	for i := range l.indexes {
+		l.indexes[i].reset()
+	}
+	l.covered = 0
+}
+
+func (l *log[T]) removeAt(position int) {
+	l.entries[position].value = nil
+	l.live--
+	switch {
+	case l.oversized():
+		l.compact()
+	case l.live == 0:
+		l.entries, l.head = l.entries[:0], 0
+		if l.covered > 0 {
+			l.forgetPositions()
+		}
+	case position == l.head:
+		for l.entries[l.head].value == nil {
+			l.head++
+		}
+	default:
+		for n := len(l.entries); n > l.covered && l.entries[n-1].value == nil; n-- {
+			l.entries = l.entries[:n-1]
+		}
+	}
+}
+
+// Remove takes out the element at a place.
+func (l *log[T]) Remove(p Place) {
+	position := l.head
+	if l.entries[position].place != p {
+		position, _ = slices.BinarySearchFunc(l.entries, p, func(e entry[T], p Place) int { return cmp.Compare(e.place, p) })
+	}
+	l.removeAt(position)
+}
+
+// Backward goes from the newest element to the oldest. The loop must not change the queue.
+func (l *log[T]) Backward() iter.Seq[*T] {
+	return func(yield func(*T) bool) {
+		for i := len(l.entries) - 1; i >= l.head; i-- {
+			if v := l.entries[i].value; v != nil && !yield(v) {
+				return
+			}
+		}
+	}
+}

@@ -1,0 +1,193 @@
+// Package match pairs messages with receives, each in the order in which it came.
+//
+// Most traffic matches the oldest element of its queue, which is tried first. A
+// short queue is then searched, and a long one is hashed: so nothing is hashed
+// while all comes in order, and nothing costs more for a longer queue.
+//
+// What does cost is variety. A message takes one look-up for each distinct ignore
+// mask among the posted receives. Waiting messages are hashed for the last
+// [MaxMasks] masks that receives have asked for, and another hashes them anew.
+// A mask with a sender and the same mask without count as two.
+package match
+
+import (
+	"slices"
+
+	"github.com/weft-fabric/weft/fabric"
+)
+
+const (
+	// MaxMasks is the number of indexes that the waiting messages of one queue have.
+	MaxMasks = 16
+	// shortQueue is the length up to which a search is quicker than hashing.
+	shortQueue = 8
+)
+
+// A Pattern is what a receive asks for.
+type Pattern struct {
+	Tag, Ignore uint64
+	From        fabric.Peer // or AnyPeer
+}
+
+// Matches reports whether a message is one that p asks for.
+func (p Pattern) Matches(tag uint64, from fabric.Peer) bool {
+	return (p.Tag^tag)&^p.Ignore == 0 && (p.From == fabric.AnyPeer || p.From == from)
+}
+
+// A Queue holds the receives, of type R, that no message has matched, and the
+// messages, of type M, that no receive has.
+type Queue[R, M any] struct {
+	Receives Receives[R]
+	Messages Messages[M]
+}
+
+// Receives are posted receives.
+type Receives[R any] struct {
+	log[R]
+}
+
+// Post adds a receive.
+func (q *Receives[R]) Post(p Pattern, r *R) Place { return q.add(p, r) }
+
+// Take removes and returns the oldest receive that a message matches, or nil.
+func (q *Receives[R]) Take(tag uint64, from fabric.Peer) *R {
+	if q.live == 0 {
+		return nil
+	}
+	position := q.head
+	if !q.entries[position].Matches(tag, from) {
+		position = q.search(tag, from)
+		if position < 0 {
+			return nil
+		}
+	}
+	r := q.entries[position].value
+	q.removeAt(position)
+	return r
+}
+
+// Find is Take, but leaves the receive where it is.
+func (q *Receives[R]) Find(tag uint64, from fabric.Peer) *R {
+	if position := q.search(tag, from); position >= 0 {
+		return q.entries[position].value
+	}
+	return nil
+}
+
+func (q *Receives[R]) search(tag uint64, from fabric.Peer) int {
+	if len(q.entries)-q.head <= shortQueue {
+		for i := q.head; i < len(q.entries); i++ {
+			q.steps++
+			if e := &q.entries[i]; e.value != nil && e.Matches(tag, from) {
+				return i
+			}
+		}
+		return -1
+	}
+	x := q.index()
+	var oldest link
+	for _, s := range x.shapes {
+		c := x.chain(s.pattern(tag, from))
+		at := q.nextLive(x, c, 0)
+		for at != 0 && !q.entries[at-1].Matches(tag, from) {
+			at = q.nextLive(x, c, at)
+		}
+		if at != 0 && (oldest == 0 || at < oldest) {
+			oldest = at
+		}
+	}
+	return int(oldest) - 1
+}
+
+// index brings up to date the one index, which has each receive under its own pattern.
+func (q *Receives[R]) index() *index {
+	if q.indexes == nil {
+		q.indexes = make([]index, 1)
+	}
+	x := &q.indexes[0]
+	if q.covered == len(q.entries) {
+		return x
+	}
+	if q.covered == 0 {
+		x.shapes = x.shapes[:0]
+	}
+	for i := x.prepare(q.head, len(q.entries)); i < len(q.entries); i++ {
+		q.steps++
+		if e := &q.entries[i]; e.value != nil {
+			if !slices.Contains(x.shapes, e.shape()) {
+				x.shapes = append(x.shapes, e.shape())
+			}
+			x.add(e.Pattern, i)
+		}
+	}
+	q.covered = len(q.entries)
+	return x
+}
+
+// Messages are those that came before their receives.
+type Messages[M any] struct {
+	log[M]
+	evictions int
+}
+
+// Store adds a message.
+func (q *Messages[M]) Store(tag uint64, from fabric.Peer, m *M) Place {
+	return q.add(Pattern{Tag: tag, From: from}, m)
+}
+
+// Find returns the oldest message that matches, or nil. It leaves it where it is.
+func (q *Messages[M]) Find(p Pattern) *M {
+	if q.live == 0 {
+		return nil
+	}
+	return q.search(p)
+}
+
+func (q *Messages[M]) search(p Pattern) *M {
+	if e := &q.entries[q.head]; p.Matches(e.Tag, e.From) {
+		return e.value
+	}
+	if len(q.entries)-q.head <= shortQueue {
+		for i := q.head + 1; i < len(q.entries); i++ {
+			q.steps++
+			if e := &q.entries[i]; e.value != nil && p.Matches(e.Tag, e.From) {
+				return e.value
+			}
+		}
+		return nil
+	}
+	x := q.index(p.shape())
+	c := x.chain(p)
+	for at := q.nextLive(x, c, 0); at != 0; at = q.nextLive(x, c, at) {
+		if e := &q.entries[at-1]; p.Matches(e.Tag, e.From) {
+			return e.value
+		}
+	}
+	return nil
+}
+
+// index brings up to date the index that has each message under the pattern of
+// that shape which it matches.
+func (q *Messages[M]) index(s shape) *index {
+	which := slices.IndexFunc(q.indexes, func(x index) bool { return x.shapes[0] == s })
+	switch {
+	case which >= 0:
+	case len(q.indexes) < MaxMasks:
+		which = len(q.indexes)
+		q.indexes = append(q.indexes, index{shapes: []shape{s}})
+	default:
+		which = q.evictions % MaxMasks
+		q.evictions++
+		q.indexes[which].shapes[0] = s
+		q.indexes[which].reset()
+	}
+	x := &q.indexes[which]
+	for i := x.prepare(q.head, len(q.entries)); i < len(q.entries); i++ {
+		q.steps++
+		if e := &q.entries[i]; e.value != nil {
+			x.add(s.pattern(e.Tag, e.From), i)
+		}
+	}
+	q.covered = len(q.entries)
+	return x
+}

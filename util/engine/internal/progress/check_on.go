@@ -1,0 +1,5 @@
+//go:build weftcheck
+
+package progress
+
+const checking = true

@@ -1,0 +1,83 @@
+package progress
+
+// A Flusher has bytes to hand to a transport.
+type Flusher interface {
+	Flush()
+	// InBurst reports whether they should wait for more, until the next poll.
+	InBurst() bool
+}
+
+// An Output is the place of one Flusher in its loop's lists.
+type Output struct {
+	Owner           Flusher
+	dirty, deferred bool
+}
+
+// Deferred reports whether the next poll will flush the output.
+func (o *Output) Deferred() bool { return o.deferred }
+
+// FlushSoon has an output flushed before the lock is released.
+func (l *Loop) FlushSoon(o *Output) {
+	l.AssertLocked()
+	if !o.dirty {
+		o.dirty, l.unsettled = true, true
+		l.dirty = append(l.dirty, o)
+	}
+}
+
+// DeferFlush leaves an output for the next poll.
+func (l *Loop) DeferFlush(o *Output) {
+	if !o.deferred {
+		o.deferred = true
+		l.deferred = append(l.deferred, o)
+		l.WakePoller()
+	}
+}
+
+// HasDeferred reports whether any output waits for the next poll.
+func (l *Loop) HasDeferred() bool { return len(l.deferred) > 0 }
+
+// FlushDeferred flushes those outputs now.
+func (l *Loop) FlushDeferred() {
+	for i, o := range l.deferred {
+		l.deferred[i], o.deferred = nil, false
+		l.FlushSoon(o)
+	}
+	l.deferred = l.deferred[:0]
+	polling := l.polling
+	l.polling = true // so that none is deferred again as part of a burst
+	l.Settle()
+	l.polling = polling
+}
+
+// Later runs job before the lock is released, and outside any call from a transport.
+func (l *Loop) Later(job func()) {
+	l.AssertLocked()
+	l.jobs, l.unsettled = append(l.jobs, job), true
+}
+
+// Settled reports whether Settle has nothing to do.
+func (l *Loop) Settled() bool { return len(l.jobs) == 0 && len(l.dirty) == 0 }
+
+// Settle runs the jobs, and flushes new output unless it is worth gathering more.
+func (l *Loop) Settle() {
+	for l.unsettled {
+		l.unsettled = false
+		for i := 0; i < len(l.jobs); i++ {
+			job := l.jobs[i]
+			l.jobs[i] = nil
+			job()
+		}
+		l.jobs = l.jobs[:0]
+		for i := 0; i < len(l.dirty); i++ {
+			o := l.dirty[i]
+			l.dirty[i], o.dirty = nil, false
+			if !l.polling && o.Owner.InBurst() {
+				l.DeferFlush(o)
+			} else {
+				o.Owner.Flush()
+			}
+		}
+		l.dirty = l.dirty[:0]
+	}
+}
