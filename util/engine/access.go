@@ -1,75 +1,103 @@
 package engine
 
-import "github.com/weft-fabric/weft/fabric"
+import (
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/container"
+	"github.com/weft-fabric/weft/util/engine/internal/memory"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
+)
 
 // This is the initiator's side of reads, writes and atomics.
 
 const (
-	accessFlags = fabric.Quiet | fabric.More | fabric.Fence | fabric.NotifyReady
-	writeFlags  = accessFlags | fabric.Inject | fabric.WithData
+	readFlags   = postFlags | fabric.More | fabric.Fence
+	writeFlags  = readFlags | fabric.Inject | fabric.WithData
+	atomicFlags = readFlags | fabric.Ordered
 )
 
+// accesses are the remote accesses of one link. Each side may have as many under
+// way as the other's Depth.
+type accesses struct {
+	queue   container.List[operation] // that wait for that credit
+	started int
+	serving int // of the peer's
+}
+
 func (ch *channel) Read(buf []byte, r fabric.RMAOp) error {
-	return ch.readOrWrite(&request{fabric.OpRead, r.Flags, accessFlags, r.Counter, buf, r.Rest}, &r)
+	return ch.readOrWrite(fabric.OpRead, readFlags, buf, &r)
 }
 
 func (ch *channel) Write(buf []byte, r fabric.RMAOp) error {
-	return ch.readOrWrite(&request{fabric.OpWrite, r.Flags, writeFlags, r.Counter, buf, r.Rest}, &r)
+	return ch.readOrWrite(fabric.OpWrite, writeFlags, buf, &r)
 }
 
-func (ch *channel) readOrWrite(req *request, r *fabric.RMAOp) error {
-	ch.w.lock()
-	o, err := ch.outbound(req, r.Peer, r.Context)
-	if err == nil {
-		o.data = r.Data
-		o.submitAccess(r.Region, r.Offset)
+func (ch *channel) readOrWrite(kind fabric.Op, allowed fabric.Flags, buf []byte, r *fabric.RMAOp) error {
+	ch.loop.Lock()
+	defer ch.loop.Unlock()
+	o, err := ch.newAccess(&post{kind, r.Peer, r.Context, r.Flags, r.Counter, r.Request, buf, r.Rest}, allowed, r.Region, r.Offset)
+	if err != nil {
+		return err
 	}
-	ch.w.leave()
-	return refuse(req.kind, r.Peer, err)
+	o.data, o.want = r.Data, o.size
+	o.flow.submit(o)
+	return nil
 }
 
 func (ch *channel) Atomic(operand []byte, a fabric.AtomicOp) error {
-	if err := checkAtomic(operand, &a); err != nil {
-		return refuse(fabric.OpAtomic, a.Peer, err)
+	body := wire.AtomicBody{Kind: a.Kind, Type: a.Type, Operand: operand, Compare: a.Compare}
+	if err := memory.CheckAtomic(body, len(a.Result)); err != nil {
+		return refusal(fabric.OpAtomic, a.Peer, err)
 	}
-	ch.w.lock()
-	o, err := ch.outbound(&request{kind: fabric.OpAtomic, flags: a.Flags, allowed: accessFlags, counter: a.Counter, buf: a.Result}, a.Peer, a.Context)
-	if err == nil {
-		body := ch.w.pool.get(atomicPrefix + len(operand) + len(a.Compare))
-		le.PutUint64(body, uint64(a.Kind)|uint64(a.Type)<<8)
-		copy(body[atomicPrefix+copy(body[atomicPrefix:], operand):], a.Compare)
-		o.more().owned, o.size = body, len(operand)
-		o.submitAccess(a.Region, a.Offset)
+	if a.Kind == fabric.AtomicRead {
+		body = memory.AsUpdate(a.Type, len(a.Result))
 	}
-	ch.w.leave()
-	return refuse(fabric.OpAtomic, a.Peer, err)
+	ch.loop.Lock()
+	defer ch.loop.Unlock()
+	o, err := ch.newAccess(&post{fabric.OpAtomic, a.Peer, a.Context, a.Flags, a.Counter, a.Request, a.Result, nil}, atomicFlags, a.Region, a.Offset)
+	if err != nil {
+		return err
+	}
+	o.extra.owned, o.size, o.want = ch.loop.Buffers.Get(body.Len()), len(body.Operand), len(body.Operand)
+	body.Put(o.extra.owned)
+	o.flow.submit(o)
+	return nil
 }
 
-func (o *op) submitAccess(region fabric.Handle, offset uint64) {
-	r := o.more()
-	r.handle, r.at, o.want = region.Parts(), offset, o.size
-	o.ch.ep.stats.RemoteAccesses++
-	o.lane.submit(o)
+func (ch *channel) newAccess(p *post, allowed fabric.Flags, region fabric.Handle, offset uint64) (*operation, error) {
+	if err := ch.check(p, allowed); err != nil {
+		return nil, refusal(p.kind, p.peer, err)
+	}
+	o, err := ch.newOutbound(p)
+	if err != nil {
+		return nil, refusal(p.kind, p.peer, err)
+	}
+	o.more().handle, o.extra.offset = region.Parts(), offset
+	ch.ep.stats.RemoteAccesses++
+	return o, nil
 }
 
-func (l *link) startAccess(o *op) {
-	l.accesses++
+func (o *operation) isDeviceAtomic() bool {
+	return o.kind == fabric.OpAtomic && o.extra.handle.Access&fabric.RemoteDeviceAtomic != 0
+}
+
+func (l *link) startAccess(o *operation) {
+	l.accesses.started++
 	if t, ok := l.asTransfer(o); ok {
 		l.move(o, t)
 	} else {
-		l.requestAccess(o)
+		l.askTarget(o)
 	}
 }
 
 // asTransfer describes an access for the device, if the device can be trusted to
 // succeed. All others go to the target's engine, which says what is wrong.
-func (l *link) asTransfer(o *op) (t Transfer, ok bool) {
-	r := o.rare
-	h := &r.handle
-	if l.mover == nil || h.Device == "" || len(h.Device) > MaxKey || o.size == 0 || !within(r.at, uint64(o.size), h.Len) {
+func (l *link) asTransfer(o *operation) (t Transfer, ok bool) {
+	x := o.extra
+	h := &x.handle
+	if l.via.mover == nil || h.Device == "" || len(h.Device) > MaxKey || o.size == 0 || !memory.Within(x.offset, uint64(o.size), h.Len) {
 		return t, false
 	}
-	t = Transfer{Key: append(r.keyBuf[:0], h.Device...), Offset: r.at, Len: o.size}
+	t = Transfer{Key: append(x.keyBuf[:0], h.Device...), Offset: x.offset, Len: o.size}
 	switch o.kind {
 	case fabric.OpRead:
 		t.Kind, t.Local = Read, o.pieces
@@ -78,51 +106,45 @@ func (l *link) asTransfer(o *op) (t Transfer, ok bool) {
 		t.Kind, t.Local = Write, o.pieces
 		return t, h.Access&fabric.RemoteWrite != 0
 	}
-	kind := fabric.AtomicKind(r.owned[0])
-	if h.Access&fabric.RemoteDeviceAtomic == 0 || !deviceAtomics.Has(kind, fabric.DataType(r.owned[1])) || o.size != 8 || r.at%8 != 0 {
+	a, _ := wire.ParseAtomic(x.owned) // this side wrote it
+	if !o.isDeviceAtomic() || !memory.DeviceAtomics.Has(a.Kind, a.Type) || o.size != deviceWord || x.offset%deviceWord != 0 {
 		return t, false
 	}
-	t.Kind, t.Operand = FetchAdd, le.Uint64(r.owned[atomicPrefix:])
-	if kind == fabric.AtomicCompareSwap {
-		t.Kind, t.Compare = CompareSwap, le.Uint64(r.owned[atomicPrefix+8:])
+	t.Kind, t.Operand = FetchAdd, le.Uint64(a.Operand)
+	if a.Kind == fabric.AtomicCompareSwap {
+		t.Kind, t.Compare = CompareSwap, le.Uint64(a.Compare)
 	}
 	return t, true
 }
 
-func within(offset, length, size uint64) bool { return offset <= size && length <= size-offset }
-
-// requestAccess asks the target's engine.
-func (l *link) requestAccess(o *op) {
-	r := o.rare
-	switch o.kind {
+// askTarget has the target's engine do an access.
+func (l *link) askTarget(o *operation) {
+	switch x := o.extra; o.kind {
 	case fabric.OpWrite:
 		l.stream(o)
 		return
 	case fabric.OpRead:
-		l.accessFrame(frameRead, o)
+		l.queueAccess(wire.KindRead, o)
 	default:
-		h := header{kind: frameAtomic, length: uint32(len(r.owned)), a: r.handle.Key, b: r.at, c: o.id}
+		var flags wire.Flags
 		if o.room > 0 {
-			h.flags = flagFetch
+			flags = wire.Fetching
 		}
-		l.control(h)
-		copy(l.reserve(len(r.owned)), r.owned)
+		copy(l.queueControl(wire.Atomic(flags, len(x.owned), x.handle.Key, x.offset, o.wireID())), x.owned)
 	}
 	if o.room > 0 {
-		o.enlist(&l.active, opFetching)
+		o.enter(&l.active, opFetching)
 	} else {
-		o.enlist(&l.active, opAwaiting)
+		o.enter(&l.active, opAwaiting)
 	}
 }
 
-func (l *link) accessFrame(kind frameKind, o *op) {
-	h := header{kind: kind, channel: o.lane.number, length: accessSize, a: o.rare.handle.Key, b: o.rare.at, c: o.id}
+func (l *link) queueAccess(kind wire.Kind, o *operation) {
+	var flags wire.Flags
 	var data uint64
 	if o.flags&fabric.WithData != 0 {
-		h.flags, data = flagData, o.data
+		flags, data = wire.WithData, o.data
 	}
-	l.control(h)
-	b := l.reserve(accessSize)
-	le.PutUint64(b, uint64(o.size))
-	le.PutUint64(b[8:], data)
+	h := wire.Access(kind, flags, o.flow.number, o.extra.handle.Key, o.extra.offset, o.wireID())
+	wire.PutAccess(l.queueControl(h), o.size, data)
 }

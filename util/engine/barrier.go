@@ -20,8 +20,8 @@ type barrier struct {
 }
 
 func (ch *channel) OffloadBarrier(cfg fabric.BarrierConfig) (fabric.Barrier, error) {
-	ch.w.lock()
-	defer ch.w.leave()
+	ch.loop.Lock()
+	defer ch.loop.Unlock()
 	b, err := ch.offloadBarrier(cfg)
 	if err != nil {
 		return nil, failure("offload barrier", err)
@@ -31,7 +31,7 @@ func (ch *channel) OffloadBarrier(cfg fabric.BarrierConfig) (fabric.Barrier, err
 
 func (ch *channel) offloadBarrier(cfg fabric.BarrierConfig) (*barrier, error) {
 	ep := ch.ep
-	if ch.shut {
+	if ch.closed {
 		return nil, fabric.ErrClosed
 	}
 	if cfg.Rank < 0 || cfg.Rank >= len(cfg.Members) {
@@ -54,7 +54,7 @@ func (ch *channel) offloadBarrier(cfg fabric.BarrierConfig) (*barrier, error) {
 		if this == nil || port != nil && this != port {
 			return nil, fmt.Errorf("%w: %v is reached by %s", fabric.ErrNotSupported, h, host.name)
 		}
-		port, b.links, spec.Links = this, append(b.links, p.link), append(spec.Links, p.link.wire)
+		port, b.links, spec.Links = this, append(b.links, p.link), append(spec.Links, p.link.via.Link)
 	}
 	if port == nil {
 		return nil, fmt.Errorf("%w: there is only one member", fabric.ErrNotSupported)
@@ -68,20 +68,21 @@ func (ch *channel) offloadBarrier(cfg fabric.BarrierConfig) (*barrier, error) {
 }
 
 func (b *barrier) Start(context uint64) error {
-	w := b.ch.w
-	w.lock()
-	defer w.leave()
-	if b.closed || b.ch.shut {
+	loop := b.ch.loop
+	loop.Lock()
+	defer loop.Unlock()
+	if b.closed || b.ch.closed {
 		return failure("barrier", fabric.ErrClosed)
 	}
 	if b.running {
 		return failure("barrier", fabric.ErrBusy)
 	}
-	if b.running, b.context = true, context; b.err != nil {
+	b.running, b.context = true, context
+	if b.err != nil {
 		b.finish(b.err)
 	} else {
 		b.impl.Enter()
-		w.poke()
+		loop.WakePoller()
 	}
 	return nil
 }
@@ -90,10 +91,11 @@ func (b *barrier) finish(err error) {
 	if !b.running {
 		return
 	}
-	if b.running = false; err != nil {
+	b.running = false
+	if err != nil {
 		err = failure("barrier", err)
 	}
-	*b.ch.completion() = fabric.Completion{Context: b.context, Op: fabric.OpCollective, Err: err}
+	b.ch.raise(b.ch.sendCQ, fabric.Completion{Context: b.context, Op: fabric.OpCollective, Err: err})
 }
 
 // stop ends the barrier for good.
@@ -101,7 +103,8 @@ func (b *barrier) stop(err error) {
 	if b.err != nil {
 		return
 	}
-	if b.err = err; b.running && b.impl.Passed() {
+	b.err = err
+	if b.running && b.impl.Passed() {
 		err = nil
 	}
 	b.impl.Close()
@@ -119,8 +122,8 @@ func (ep *endpoint) stopBarriers(err error, accepts func(*barrier) bool) {
 }
 
 func (b *barrier) Close() error {
-	b.ch.w.lock()
-	defer b.ch.w.leave()
+	b.ch.loop.Lock()
+	defer b.ch.loop.Unlock()
 	if b.closed {
 		return failure("close barrier", fabric.ErrClosed)
 	}

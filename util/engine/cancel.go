@@ -2,140 +2,187 @@ package engine
 
 import (
 	"fmt"
+	"iter"
 	"slices"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/container"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
-const (
-	scanLimit  = 128 // ops that Cancel searches with no index
-	stallTicks = 4   // looks at a cancelled transfer in one peer timeout
-)
-
-// A contextIndex finds ops by context. Keeping it costs every post, so it exists
-// only while cancels are frequent.
-type contextIndex struct {
-	ops   map[uint64]map[*op]struct{}
-	lease int // posts until it is dropped
+// An opIndex finds the operations of one channel number by their context, and its
+// posted receives by their sender. Posts pay nothing for it: a search first adds
+// the operations that have come since the last, which are at the ends of their lists.
+type opIndex struct {
+	byContext container.Groups[contextKey, operation]
+	bySender  container.Groups[fabric.Peer, operation]
 }
 
-func (x *contextIndex) add(o *op) {
-	if x.ops[o.context] == nil {
-		x.ops[o.context] = map[*op]struct{}{}
-	}
-	x.ops[o.context][o] = struct{}{}
+type contextKey struct {
+	ch      *channel
+	context uint64
 }
 
-func (x *contextIndex) remove(o *op) {
-	if delete(x.ops[o.context], o); len(x.ops[o.context]) == 0 {
-		delete(x.ops, o.context)
-	}
+type indexEntry struct {
+	inContext, inSender container.Node[operation]
+	sender              fabric.Peer // or AnyPeer if it is not in bySender
 }
 
-// indexed adds a new op to the index, or drops an index that is no longer used.
-func (t *opTable) indexed(o *op) {
-	if t.index.lease--; t.index.lease < 0 {
-		t.index = nil
-	} else {
-		t.index.add(o)
-	}
+// lists returns all the operations of a channel number, each list from its newest.
+func (s *space) lists() [3]iter.Seq[*operation] {
+	return [...]iter.Seq[*operation]{s.tagged.Receives.Backward(), s.untagged.Receives.Backward(), s.underway.Backward()}
 }
 
-func (t *opTable) withContext(ch *channel, context uint64) []*op {
-	if len(t.all) <= scanLimit {
-		return t.matching(func(o *op) bool { return o.ch == ch && o.context == context })
-	}
-	if t.index == nil {
-		t.index = &contextIndex{ops: map[uint64]map[*op]struct{}{}}
-		for _, o := range t.all {
-			if o.ch != nil {
-				t.index.add(o)
+func (s *space) updateIndex() {
+	for _, list := range s.lists() {
+		for o := range list {
+			if o.index != nil {
+				break
+			}
+			o.ch.ep.searchSteps++
+			o.index = new(indexEntry)
+			o.index.inContext.Owner, o.index.inSender.Owner = o, o
+			s.index.byContext.Add(contextKey{o.ch, o.context}, &o.index.inContext)
+			if o.state == opPosted && o.peer != fabric.AnyPeer {
+				o.index.sender = o.peer
+				s.index.bySender.Add(o.peer, &o.index.inSender)
 			}
 		}
 	}
-	t.index.lease = len(t.all) // so building it costs each post a constant
-	var found []*op
-	for o := range t.index.ops[context] {
-		if o.ch == ch {
-			found = append(found, o)
+}
+
+// unindex is called whenever an operation leaves one of those lists.
+func (o *operation) unindex() {
+	if o.index != nil {
+		o.ch.space.index.remove(o)
+	}
+}
+
+func (x *opIndex) remove(o *operation) {
+	x.byContext.Remove(contextKey{o.ch, o.context}, &o.index.inContext)
+	if o.index.sender != fabric.AnyPeer {
+		x.bySender.Remove(o.index.sender, &o.index.inSender)
+	}
+	o.index = nil
+}
+
+// receivesFrom returns the posted receives that name a peer, in the order of posting.
+func (ep *endpoint) receivesFrom(p fabric.Peer) (ops []*operation) {
+	for ch := range ep.channels() {
+		if s := ch.space; ch == s.owner || s.owner == nil { // number 0 may have two channels
+			s.updateIndex()
+			ops = s.index.bySender.Append(ops, p)
 		}
 	}
-	slices.SortFunc(found, bySeq)
-	return found
+	slices.SortFunc(ops, bySeq)
+	return ops
+}
+
+// operations returns those of the channel's that keep accepts.
+func (ch *channel) operations(keep func(*operation) bool) (ops []*operation) {
+	for _, list := range ch.space.lists() {
+		for o := range list {
+			if o.ch == ch && keep(o) {
+				ops = append(ops, o)
+			}
+		}
+	}
+	return ops
 }
 
 func (ch *channel) Cancel(context uint64) error {
-	ch.w.lock()
-	defer ch.w.leave()
-	if ch.shut {
+	ch.loop.Lock()
+	defer ch.loop.Unlock()
+	if ch.closed {
 		return failure("cancel", fabric.ErrClosed)
 	}
-	ch.space.tagged.spill()
-	ops := ch.ep.ops.withContext(ch, context)
+	ch.space.updateIndex()
+	ops := ch.space.index.byContext.Append(nil, contextKey{ch, context})
 	if len(ops) == 0 {
 		return failure("cancel", fmt.Errorf("%w: none with context %d is pending", fabric.ErrNotFound, context))
 	}
-	ch.ep.cancelAll(ops)
+	cancelAll(ops)
 	return nil
 }
 
 // cancelAll goes from the newest to the oldest, so that the end of one never
 // starts another.
-func (ep *endpoint) cancelAll(ops []*op) {
+func cancelAll(ops []*operation) {
+	slices.SortFunc(ops, bySeq)
 	for _, o := range slices.Backward(ops) {
 		switch {
 		case o.state == opFree || o.state == opRetired || o.canceled:
 		case o.state == opPosted:
-			ep.withdrawRecv(o, fabric.ErrCanceled)
-		case o.state == opQueued:
-			ep.finish(o, fabric.ErrCanceled)
+			o.withdraw(fabric.ErrCanceled)
+		case o.state == opParked || o.state == opQueued:
+			o.complete(fabric.ErrCanceled)
 		default:
 			o.link.cancel(o)
 		}
 	}
 }
 
-// cancel starts the clock on an op that the peer knows of. Only the receiver can
-// take an announced message out of its order, so that is a request.
-func (l *link) cancel(o *op) {
+// stallTicks is the number of looks at a cancelled transfer in one peer timeout.
+const stallTicks = 4
+
+// stall watches the operations that were cancelled too late, and breaks the link if
+// they make no progress for the peer timeout.
+type stall struct {
+	activity uint64 // counts steps of payload
+	seen     uint64 // activity at the last tick
+	canceled int
+	ticks    int // without activity
+	timer    *progress.Timer
+}
+
+// cancel starts the clock on an operation that the peer knows of. Only the receiver
+// can take an announced message out of its order, so that is a request.
+func (l *link) cancel(o *operation) {
 	if l.err != nil {
 		return // it ends as soon as the link has closed
 	}
 	if o.state == opAnnounced {
-		l.control(header{kind: frameWithdraw, flags: o.matchFlags(), channel: o.lane.number, a: o.tag, c: o.id})
+		l.queueFrame(wire.Withdraw(messageFlags(o.flags&fabric.Untagged), o.flow.number, o.tag, o.id))
 	}
-	o.canceled, o.unanswered = true, 0
-	if l.canceled++; l.canceled == 1 {
-		if l.stall == nil {
-			l.stall = l.w.newTimer(l.checkStall)
-		}
-		l.stalled, l.activitySeen = 0, l.activity
-		l.stall.Reset(l.ep.dom.cfg.PeerTimeout / stallTicks)
+	o.canceled, o.ticks = true, 0
+	s := &l.stall
+	s.canceled++
+	if s.canceled > 1 {
+		return
 	}
+	if s.timer == nil {
+		s.timer = l.loop.NewTimer(l.checkStall)
+	}
+	s.ticks, s.seen = 0, s.activity
+	s.timer.Reset(l.ep.dom.cfg.PeerTimeout / stallTicks)
 }
 
 func (l *link) cancelEnded() {
-	l.activity++
-	if l.canceled--; l.canceled == 0 {
-		l.stall.Stop()
+	s := &l.stall
+	s.activity++
+	s.canceled--
+	if s.canceled == 0 {
+		s.timer.Stop()
 	}
 }
 
 func (l *link) checkStall() {
-	timeout := l.ep.dom.cfg.PeerTimeout
-	if l.stalled++; l.activity != l.activitySeen {
-		l.stalled, l.activitySeen = 0, l.activity
+	s, timeout := &l.stall, l.ep.dom.cfg.PeerTimeout
+	s.ticks++
+	if s.activity != s.seen {
+		s.ticks, s.seen = 0, s.activity
 	}
-	stuck := l.stalled >= stallTicks
-	// Other transfers on the link do nothing for an op that waits for an answer.
-	for n := l.active.head; n != nil; n = n.next {
-		if o := n.owner; o.canceled && (o.state == opAnnounced || o.state == opAwaiting) {
-			o.unanswered++
-			stuck = stuck || o.unanswered > stallTicks
+	stuck := s.ticks >= stallTicks
+	// Other transfers on the link do nothing for an operation that waits for an answer.
+	for o := range l.active.All() {
+		if o.canceled && (o.state == opAnnounced || o.state == opAwaiting) {
+			o.ticks++
+			stuck = stuck || o.ticks > stallTicks
 		}
 	}
 	if !stuck {
-		l.stall.Reset(timeout / stallTicks)
+		s.timer.Reset(timeout / stallTicks)
 		return
 	}
 	l.fail(lost(fmt.Errorf("a cancelled operation stalled for the peer timeout of %v, so the link was broken", timeout)))

@@ -4,9 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 // lingerTick is how often a closing link is asked whether it has drained: a
@@ -16,8 +19,8 @@ const lingerTick = time.Millisecond
 // A closure is the state of an endpoint's Close.
 type closure struct {
 	deadline time.Duration
-	changed  gauge
-	err      error // the first failure to deliver
+	changes  progress.Count // of all that a lingering Close waits for
+	err      error          // the first failure to deliver
 	finished chan struct{}
 }
 
@@ -31,10 +34,10 @@ func (ep *endpoint) Close() error {
 
 // close returns when the endpoint is closed, and reports whether this call did it.
 func (ep *endpoint) close() (first bool, err error) {
-	w := ep.w
-	w.lock()
+	loop := ep.loop
+	loop.Lock()
 	if ep.closing {
-		w.unlock()
+		loop.Unlock()
 		<-ep.closure.finished
 		return false, nil
 	}
@@ -44,9 +47,9 @@ func (ep *endpoint) close() (first bool, err error) {
 	ep.sayGoodbye()
 	ep.linger(ep.delivered) // a link may have had no room left for it
 	ep.endLinks()
-	ep.linger(ep.conns.empty)
+	ep.linger(ep.conns.Empty)
 	ep.abandon()
-	w.unlock()
+	loop.Unlock()
 
 	ep.registering.Lock()
 	ep.portsClosed = true
@@ -54,11 +57,11 @@ func (ep *endpoint) close() (first bool, err error) {
 	for _, r := range regions {
 		errs = append(errs, deregister(r.device))
 	}
-	w.lock()
+	loop.Lock()
 	errs = append(errs, ep.finishClose())
 	ep.registering.Unlock()
-	w.finishHandlers()
-	w.unlock()
+	loop.FinishHandlers()
+	loop.Unlock()
 
 	ep.unbind()
 	if err := errors.Join(errs...); err != nil {
@@ -69,20 +72,30 @@ func (ep *endpoint) close() (first bool, err error) {
 
 // beginClose refuses new posts, and gives up receiving.
 func (ep *endpoint) beginClose() chan struct{} {
-	ep.closing, ep.shut = true, true
-	ep.closure = closure{deadline: ep.w.now() + ep.dom.cfg.Linger, finished: make(chan struct{})}
-	for _, s := range ep.spaces {
-		if s != nil && s.owner != nil {
-			s.owner.shut = true
+	ep.closing = true
+	ep.closure = closure{deadline: ep.loop.Now() + ep.dom.cfg.Linger, finished: make(chan struct{})}
+	ep.stopBarriers(fabric.ErrClosed, func(*barrier) bool { return true })
+	var unstarted []*operation
+	for ch := range ep.channels() {
+		ch.closed = true
+		unstarted = append(unstarted, ch.operations(func(o *operation) bool {
+			return o.state == opPosted || o.state == opParked && (o.kind == fabric.OpRecv || o.needsRoom())
+		})...)
+	}
+	slices.SortFunc(unstarted, bySeq)
+	for _, o := range unstarted {
+		if o.state == opPosted {
+			o.withdraw(fabric.ErrClosed)
+		} else {
+			o.complete(fabric.ErrClosed)
 		}
 	}
-	ep.stopBarriers(fabric.ErrClosed, func(*barrier) bool { return true })
-	ep.w.flushHeld()
-	ep.spillAll()
-	for _, o := range ep.ops.matching(func(o *op) bool { return o.state == opPosted }) {
-		ep.withdrawRecv(o, fabric.ErrClosed)
+	ep.loop.FlushDeferred()
+	for _, p := range ep.peers {
+		if p != nil {
+			ep.dropFrom(p)
+		}
 	}
-	ep.dropMessages(func(*message) bool { return true }, nil)
 	return ep.closure.finished
 }
 
@@ -91,8 +104,8 @@ func (ep *endpoint) delivered() bool {
 	if ep.pending > 0 {
 		return false
 	}
-	for n := ep.conns.head; n != nil; n = n.next {
-		if l := n.owner.link; l != nil && l.up && l.out.sent != l.out.queued {
+	for c := range ep.conns.All() {
+		if l := c.link; l != nil && l.up && l.out.Len() > 0 {
 			return false
 		}
 	}
@@ -101,11 +114,11 @@ func (ep *endpoint) delivered() bool {
 
 // linger makes progress until done, or until the time is up.
 func (ep *endpoint) linger(done func() bool) {
-	w, c := ep.w, &ep.closure
-	tick := w.newTimer(func() { w.add(&c.changed, 1) })
-	for w.settle(); !done() && w.now() < c.deadline; {
+	loop, changes := ep.loop, &ep.closure.changes
+	tick := loop.NewTimer(func() { loop.Increment(changes) })
+	for loop.Settle(); !done() && loop.Now() < ep.closure.deadline; {
 		tick.Reset(10 * lingerTick)
-		if w.wait(context.Background(), &c.changed, c.changed.value+1) != nil {
+		if loop.Wait(context.Background(), &changes.Signal, changes, changes.Value+1) != nil {
 			break
 		}
 	}
@@ -126,8 +139,8 @@ func (ep *endpoint) lingerOver() error {
 func (ep *endpoint) sayGoodbye() {
 	for _, p := range ep.peers {
 		if p != nil && p.link != nil && p.link.up && p.link.err == nil {
-			p.link.control(header{kind: frameGoodbye})
-			p.link.flush()
+			p.link.queueFrame(wire.Goodbye())
+			p.link.Flush()
 		}
 	}
 }
@@ -147,19 +160,19 @@ func (ep *endpoint) endLinks() {
 // abandon closes the connections that did not drain in time, and any that come later.
 func (ep *endpoint) abandon() {
 	ep.dropIncoming()
-	for !ep.conns.empty() {
-		ep.conns.first().giveUp()
-		ep.w.settle()
+	for !ep.conns.Empty() {
+		ep.conns.First().giveUp()
+		ep.loop.Settle()
 	}
 	for _, h := range append(ep.hosts, ep.self) {
 		if h != nil {
-			ep.w.ports = without(ep.w.ports, h.port)
+			ep.loop.Remove(h.port)
 		}
 	}
 }
 
 func (ep *endpoint) finishClose() error {
-	w := ep.w
+	loop := ep.loop
 	ep.abandon() // a watcher may have accepted more while the lock was free
 	ep.stats.Transport = map[string]uint64{}
 	ep.report(ep.stats.Transport)
@@ -176,14 +189,14 @@ func (ep *endpoint) finishClose() error {
 		}
 	}
 	ep.peers = nil
-	for _, s := range ep.spaces {
-		if s != nil && s.owner != nil && s.owner.reportLoss {
-			*s.owner.completion() = fabric.Completion{Op: fabric.OpPeerLost, Err: failure("endpoint", fabric.ErrClosed)}
+	for ch := range ep.channels() {
+		if ch.handler != nil && ch.reportLoss {
+			ch.raise(nil, fabric.Completion{Op: fabric.OpPeerLost, Err: failure("endpoint", fabric.ErrClosed)})
 		}
 	}
-	ep.closed = true
-	w.endpoints = without(w.endpoints, ep)
-	w.rouseAll()
+	ep.ended = true
+	ep.recvCQ.spaces = without(ep.recvCQ.spaces, ep.space)
+	loop.WakeAll()
 	return err
 }
 
@@ -192,6 +205,8 @@ func (ep *endpoint) unbind() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.endpoints = without(d.endpoints, ep)
-	ep.cq.users--
+	for _, c := range ep.cqs {
+		c.users--
+	}
 	ep.av.unbind(ep)
 }

@@ -13,13 +13,11 @@ import (
 
 // Fixed limits. They are part of the wire protocol.
 const (
-	maxInject   = 4096
-	maxPieces   = 1024
-	maxChannels = 4096
-	maxAtomic   = 8192
-	minWindow   = handshake.MinWindow
-	maxWindow   = handshake.MaxWindow
-	maxDepth    = handshake.MaxDepth
+	maxInject = 4096
+	maxPieces = 1024
+	minWindow = handshake.MinWindow
+	maxWindow = handshake.MaxWindow
+	maxDepth  = handshake.MaxDepth
 )
 
 func invalid(format string, args ...any) error { // any: as in fmt

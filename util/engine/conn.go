@@ -5,7 +5,9 @@ import (
 	"io"
 	"time"
 
+	"github.com/weft-fabric/weft/util/engine/internal/container"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
 )
 
 var errHungUp = errors.New("it ended the link, or its process is gone")
@@ -46,7 +48,7 @@ type Conn struct {
 	state connState
 	host  *Host
 	wire  Link
-	timer *Timer // what it means depends on the state: see timeout
+	timer *progress.Timer // what it means depends on the state: see timeout
 
 	// Until the handshake ends, a dialed connection has a dialer, and an accepted
 	// one has an admission and is in endpointSetup.incoming.
@@ -54,24 +56,24 @@ type Conn struct {
 	admission *admission
 	unsent    []byte // of the handshake, which wait for Writable
 
-	inConns, inIncoming node[Conn]
+	inConns, inIncoming container.Node[Conn]
 
 	wasAdmitted   bool // so what it drains matters
 	drainDeadline time.Duration
-	orphans       []*op // that end when it is closed
+	orphans       []*operation // that end when it is closed
 }
 
 func (ep *endpoint) newConn(h *Host) *Conn {
 	c := &Conn{host: h}
-	c.inConns.owner, c.inIncoming.owner = c, c
-	c.timer = ep.w.newTimer(c.timeout)
+	c.inConns.Owner, c.inIncoming.Owner = c, c
+	c.timer = ep.loop.NewTimer(c.timeout)
 	return c
 }
 
 // attach gives the connection its transport's link, which it must then close.
 func (c *Conn) attach(wire Link) {
 	c.wire = wire
-	c.host.ep.conns.push(&c.inConns)
+	c.host.ep.conns.Push(&c.inConns)
 }
 
 // Up says that a dialed link is connected.
@@ -84,16 +86,10 @@ func (c *Conn) Up() {
 
 // Receive takes the next bytes from the peer. It keeps no reference to them.
 func (c *Conn) Receive(data []byte) {
-	if c.state != connAdmitted {
+	if c.state == connAdmitted {
+		c.link.receive(data)
+	} else {
 		c.receiveHandshake(data)
-		return
-	}
-	l := c.link
-	l.arrivals++
-	if l.in.left|l.in.have != 0 || l.err != nil {
-		l.receive(data)
-	} else if n := l.receiveStraight(data); n < len(data) {
-		l.receive(data[n:])
 	}
 }
 
@@ -115,9 +111,8 @@ func (c *Conn) Writable() {
 	if len(c.unsent) > 0 && c.state < connDead {
 		c.flushHandshake()
 	}
-	if l := c.link; c.state == connAdmitted && len(c.unsent) == 0 && l.err == nil && !l.ready {
-		l.ready = true
-		l.touch()
+	if l := c.link; c.state == connAdmitted && len(c.unsent) == 0 && l.err == nil && !l.out.ready {
+		l.unblock()
 	}
 }
 
@@ -130,7 +125,7 @@ func (c *Conn) Down(cause error) {
 	switch l := c.link; {
 	case c.state >= connDead:
 	case c.state == connAdmitted:
-		l.graceful = false
+		l.via.graceful = false
 		l.fail(lost(cause))
 	case c.state != connDraining && l != nil:
 		l.dialFailed(cause)
@@ -166,7 +161,7 @@ func (c *Conn) drop() {
 		}
 		c.endHandshake()
 		c.state, c.link = connDead, nil
-		c.host.ep.w.later(c.close)
+		c.host.ep.loop.Later(c.close)
 	}
 }
 
@@ -177,21 +172,21 @@ func (c *Conn) drain() {
 	}
 	ep := c.host.ep
 	c.endHandshake()
-	c.state, c.link, c.drainDeadline = connDraining, nil, ep.w.now()+ep.dom.cfg.Linger
-	ep.w.later(c.checkDrained)
+	c.state, c.link, c.drainDeadline = connDraining, nil, ep.loop.Now()+ep.dom.cfg.Linger
+	ep.loop.Later(c.checkDrained)
 }
 
 func (c *Conn) checkDrained() {
-	w := c.host.ep.w
+	loop := c.host.ep.loop
 	switch {
 	case c.state != connDraining:
 	case len(c.unsent) == 0 && c.wire.Shutdown():
 		c.drop()
-	case w.now() >= c.drainDeadline:
+	case loop.Now() >= c.drainDeadline:
 		c.giveUp()
 	default:
 		c.timer.Reset(lingerTick)
-		w.poke()
+		loop.WakePoller()
 	}
 }
 
@@ -211,12 +206,12 @@ func (c *Conn) close() {
 	c.endHandshake()
 	c.state, c.link = connClosed, nil
 	c.wire.Close()
-	ep.conns.remove(&c.inConns)
+	ep.conns.Remove(&c.inConns)
 	for _, o := range c.orphans {
-		ep.finish(o, o.link.err)
+		o.abort()
 	}
 	c.orphans = nil
 	if ep.closing {
-		ep.w.add(&ep.closure.changed, 1)
+		ep.loop.Increment(&ep.closure.changes)
 	}
 }

@@ -4,84 +4,145 @@ import (
 	"context"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
 )
 
-type counter struct {
+// A counter is an endpoint's or a domain's.
+type counter interface {
+	// count takes the end of an operation. The lock of that operation's loop is held.
+	count(err error)
+}
+
+// A tally is what both kinds of counter keep.
+type tally struct {
+	successes, errors uint64
+	latest            error
+	closed            bool
+}
+
+func (t *tally) add(err error) {
+	if err == nil {
+		t.successes++
+	} else {
+		t.errors++
+		t.latest = err
+	}
+}
+
+func (t *tally) takeErrors() (n uint64, latest error) {
+	n, latest = t.errors, t.latest
+	t.errors, t.latest = 0, nil
+	return n, latest
+}
+
+func (t *tally) reached(threshold uint64) bool { return t.successes+t.errors >= threshold }
+
+// result is that of a wait that is over.
+func (t *tally) result(threshold uint64) error {
+	switch {
+	case t.successes >= threshold:
+		return nil
+	case t.reached(threshold):
+		return t.latest
+	}
+	return failure("wait for counter", fabric.ErrClosed)
+}
+
+func (t *tally) close() error {
+	if t.closed {
+		return failure("close counter", fabric.ErrClosed)
+	}
+	t.closed = true
+	return nil
+}
+
+// checkCounter checks the counter of a post or a region, which may be nil.
+func (ep *endpoint) checkCounter(given fabric.Counter) error {
+	switch c := given.(type) {
+	case nil:
+		return nil
+	case *endpointCounter:
+		if c.ep == ep && c.closed {
+			return failure("counter", fabric.ErrClosed)
+		} else if c.ep == ep {
+			return nil
+		}
+	case *domainCounter:
+		if c.dom == ep.dom {
+			return c.serve(ep.loop)
+		}
+	}
+	return invalid("the Counter is not from this endpoint, nor from its domain")
+}
+
+// An endpointCounter is guarded by the lock of its endpoint's loop.
+type endpointCounter struct {
 	fabric.UnsupportedCounter
-	w      *worker
-	ended  gauge // successes and errors
-	errors uint64
-	last   error
+	tally
+	ep     *endpoint
+	signal progress.Signal
 }
 
 func (ep *endpoint) OpenCounter() (fabric.Counter, error) {
-	ep.w.lock()
-	defer ep.w.unlock()
+	ep.loop.Lock()
+	defer ep.loop.Unlock()
 	if ep.closing {
 		return nil, failure("open counter", fabric.ErrClosed)
 	}
-	return &counter{w: ep.w, ended: gauge{ep: ep}}, nil
+	return &endpointCounter{ep: ep}, nil
 }
 
-// ownCounter checks the counter of a post or a region, which may be nil.
-func (ep *endpoint) ownCounter(given fabric.Counter) (*counter, error) {
-	if given == nil {
-		return nil, nil
+func (c *endpointCounter) count(err error) {
+	c.add(err)
+	c.ep.loop.Wake(&c.signal)
+}
+
+// Reached implements [progress.Condition].
+func (c *endpointCounter) Reached(threshold uint64) bool {
+	return c.reached(threshold) || c.closed || c.ep.ended
+}
+
+func (c *endpointCounter) Value() (successes, errors uint64) {
+	c.ep.loop.Lock()
+	defer c.ep.loop.Unlock()
+	return c.successes, c.errors
+}
+
+func (c *endpointCounter) TakeErrors() (uint64, error) {
+	c.ep.loop.Lock()
+	defer c.ep.loop.Unlock()
+	return c.takeErrors()
+}
+
+func (c *endpointCounter) Add(n uint64) {
+	loop := c.ep.loop
+	loop.Lock()
+	c.successes += n
+	loop.Wake(&c.signal)
+	loop.Unlock()
+}
+
+func (c *endpointCounter) Wait(ctx context.Context, threshold uint64) error {
+	loop := c.ep.loop
+	loop.Lock()
+	if c.reached(threshold) && loop.HasDeferred() {
+		loop.Poll() // it is a progress call, so injects must leave
 	}
-	c, _ := given.(*counter)
-	if c == nil || c.ended.ep != ep {
-		return nil, invalid("the Counter is not from this endpoint")
-	}
-	if c.ended.closed {
-		return nil, failure("counter", fabric.ErrClosed)
-	}
-	return c, nil
-}
-
-func (c *counter) count(err error) {
-	if err != nil {
-		c.errors++
-		c.last = err
-	}
-	c.w.add(&c.ended, 1)
-}
-
-func (c *counter) Value() (successes, errors uint64) {
-	c.w.lock()
-	successes, errors = c.ended.value-c.errors, c.errors
-	c.w.unlock()
-	return successes, errors
-}
-
-func (c *counter) Add(n uint64) {
-	c.w.lock()
-	c.w.add(&c.ended, n)
-	c.w.unlock()
-}
-
-func (c *counter) Wait(ctx context.Context, threshold uint64) error {
-	w := c.w
-	w.lock()
 	var err error
-	if c.ended.value < threshold {
-		err = waitFailure(ctx, "wait for counter", w.wait(ctx, &c.ended, threshold))
-	} else if len(w.held) > 0 {
-		w.poll() // it is a progress call, so injects must leave
+	if !c.Reached(threshold) {
+		err = waitFailure(ctx, "wait for counter", loop.Wait(ctx, &c.signal, c, threshold))
 	}
-	if err == nil && c.ended.value-c.errors < threshold {
-		err = c.last
+	if err == nil {
+		err = c.result(threshold)
 	}
-	w.unlock()
+	loop.Unlock()
 	return err
 }
 
-func (c *counter) Close() error {
-	c.w.lock()
-	defer c.w.unlock()
-	if c.ended.closed {
-		return failure("close counter", fabric.ErrClosed)
-	}
-	c.ended.closed = true
-	c.w.rouse(&c.ended)
-	return nil
+func (c *endpointCounter) Close() error {
+	c.ep.loop.Lock()
+	defer c.ep.loop.Unlock()
+	err := c.close()
+	c.ep.loop.Wake(&c.signal)
+	return err
 }

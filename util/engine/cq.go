@@ -5,22 +5,33 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"runtime"
+	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/weft-fabric/weft/fabric"
-	"github.com/weft-fabric/weft/internal/sys"
+	"github.com/weft-fabric/weft/util/engine/internal/container"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
 )
 
-// A cq is a worker, as its caller sees it.
+// A cq is a completion queue, as its caller sees it.
 type cq struct {
-	worker
 	fabric.UnsupportedCQ
 	dom   *domain
-	users int // endpoints; guarded by dom.mu
+	state atomic.Pointer[queue] // changes only if it joins another's loop
+	users int                   // endpoints; guarded by dom.mu
+}
+
+// A queue is the state of a cq, under the lock of its loop.
+type queue struct {
+	loop       *progress.Loop
+	done       container.Ring[fabric.Completion]
+	size       int
+	errors     int // in done
+	signal     progress.Signal
+	descriptor *progress.Descriptor // once it has been asked for
+	closed     bool
+	moved      bool     // the cq has another state now
+	spaces     []*space // whose notices may be waiting for room here
 }
 
 func (d *domain) OpenCQ(cfg fabric.CQConfig) (fabric.CQ, error) {
@@ -33,113 +44,123 @@ func (d *domain) OpenCQ(cfg fabric.CQConfig) (fabric.CQ, error) {
 	if d.closed {
 		return nil, failure(op, fabric.ErrClosed)
 	}
-	q := &cq{dom: d}
-	w := &q.worker
-	if err := w.poller.open(); err != nil {
+	loop, err := progress.New(progress.Config{
+		Manual: cfg.ManualProgress, Unlocked: cfg.ManualProgress && cfg.SingleGoroutine,
+		Spin: cmp.Or(cfg.Spin, defaultSpin), Scheduler: d.world.scheduler, Log: d.cfg.Logger,
+	})
+	if err != nil {
 		return nil, failure(op, err)
 	}
-	w.manual, w.unlocked = cfg.ManualProgress, cfg.ManualProgress && cfg.SingleGoroutine
-	w.size, w.now = cfg.Size, d.world.now
-	w.descriptor, w.signalFD = -1, -1
-	w.pieces[0] = w.scratch[:]
-	w.waits.spin, w.waits.arming = cmp.Or(cfg.Spin, 50*time.Microsecond), w.armAndUnlock
-	w.waits.oneThread = runtime.GOMAXPROCS(0) == 1
-	if !w.manual {
-		w.waits.prod, w.waits.exited = make(chan struct{}, 1), make(chan struct{})
-		go w.runBackground(func(err error) { d.cfg.Logger.Error("cannot sleep", "error", err) })
-	}
-	d.queues = append(d.queues, q)
-	return q, nil
+	c := &cq{dom: d}
+	c.state.Store(&queue{loop: loop, size: cfg.Size})
+	d.queues = append(d.queues, c)
+	d.listLoops()
+	return c, nil
 }
 
-// announce wakes those who sleep while there are completions for them.
-func (w *worker) announce() {
-	if w.done.n > 0 {
-		if w.armed {
-			w.signal()
+const defaultSpin = 50 * time.Microsecond
+
+// lock returns the queue's state, with its loop locked.
+func (c *cq) lock() *queue {
+	for {
+		q := c.state.Load()
+		q.loop.Lock()
+		if !q.moved {
+			return q
 		}
-		w.rouse(&w.done.given)
-	}
-	if w.handlers.queue.n > 0 {
-		w.poke()
+		q.loop.Unlock()
 	}
 }
 
-func (w *worker) full() bool { return w.done.n >= w.size }
+// full reports whether a post that will add a completion must wait. A nil queue,
+// which is that of a channel with a handler, is never full.
+func (q *queue) full() bool { return q != nil && q.done.Len() >= q.size }
 
-// copyTo goes field by field, as they were just stored: wider loads would stall.
-func (e *event) copyTo(c *fabric.Completion) {
-	c.Context, c.Peer, c.Tag, c.Data, c.Len, c.Size, c.Offset, c.Op, c.Err = e.Context, e.Peer, e.Tag, e.Data, e.Len, e.Size, e.Offset, e.Op, e.Err
+// completion returns the place of a new completion, and wakes those who wait for one.
+func (q *queue) completion(err error) *fabric.Completion {
+	c := q.done.Push()
+	c.Err = err
+	if err != nil || q.signal.Watched() || q.descriptor != nil {
+		q.added(err)
+	}
+	return c
 }
 
-func (w *worker) take(into []fabric.Completion) int {
-	wasFull := w.full()
-	n := min(len(into), w.done.n)
-	c := w.done.head
-	for i := range into[:n] {
-		c.value.copyTo(&into[i])
-		c = c.next
+func (q *queue) added(err error) {
+	if err != nil {
+		q.errors++
 	}
-	w.done.drop(n, c)
+	q.loop.Wake(&q.signal)
+	if q.descriptor.Armed() {
+		q.descriptor.Raise()
+	}
+}
+
+// Reached implements [progress.Condition].
+func (q *queue) Reached(uint64) bool { return q.done.Len() > 0 || q.closed || q.moved }
+
+func (q *queue) take(into []fabric.Completion) int {
+	wasFull := q.full()
+	into = into[:min(len(into), q.done.Len())]
+	for i := range into {
+		// Field by field, as they were just stored: wider loads would stall.
+		c, from := &into[i], q.done.At(i)
+		c.Context, c.Peer, c.Tag, c.Data, c.Len, c.Size = from.Context, from.Peer, from.Tag, from.Data, from.Len, from.Size
+		c.Offset, c.Op, c.HasData, c.Err = from.Offset, from.Op, from.HasData, from.Err
+		if c.Err != nil {
+			q.errors--
+		}
+	}
+	q.done.Drop(len(into))
 	if wasFull {
-		for _, ep := range w.endpoints {
-			ep.retryNotices()
+		for _, s := range q.spaces {
+			s.retryNotices()
 		}
 	}
-	return n
+	return len(into)
 }
 
-func (q *cq) Read(into []fabric.Completion) (int, error) {
-	w := &q.worker
-	if !w.unlocked || w.closed {
-		return w.lockAndRead(into)
+func (c *cq) Read(into []fabric.Completion) (n int, err error) {
+	q := c.state.Load()
+	q.loop.Lock()
+	if q.closed || q.moved {
+		q.loop.Unlock()
+		return c.readMoved(q, into)
 	}
-	w.progress()
-	if w.done.n == 0 {
-		return 0, nil
+	q.loop.Poll()
+	if q.done.Len() > 0 {
+		n = q.take(into)
 	}
-	if w.done.n == 1 && len(into) > 0 && w.size > 1 {
-		w.done.pop().copyTo(&into[0])
-		return 1, nil
-	}
-	n := w.take(into)
-	w.leave()
+	q.loop.Unlock()
 	return n, nil
 }
 
-func (w *worker) lockAndRead(into []fabric.Completion) (int, error) {
-	w.lock()
-	if w.closed {
-		w.unlock()
+func (c *cq) readMoved(old *queue, into []fabric.Completion) (int, error) {
+	if c.state.Load() == old {
 		return 0, failure("read completions", fabric.ErrClosed)
 	}
-	w.poll()
-	n := w.take(into)
-	w.leave()
-	return n, nil
+	return c.Read(into)
 }
 
-func (q *cq) Wait(ctx context.Context, into []fabric.Completion) (int, error) {
+func (c *cq) Wait(ctx context.Context, into []fabric.Completion) (n int, err error) {
 	const op = "wait for completions"
 	if len(into) == 0 {
 		return 0, failure(op, invalid("the slice has no room for a completion"))
 	}
-	w := &q.worker
-	w.lock()
-	var err error
-	if w.closed {
-		err = fabric.ErrClosed
-	} else if w.done.n > 0 {
-		w.poll()
+	for n == 0 && err == nil {
+		q := c.lock()
+		if q.closed {
+			err = fabric.ErrClosed
+		} else if q.done.Len() > 0 {
+			q.loop.Poll()
+		} else {
+			err = q.loop.Wait(ctx, &q.signal, q, 0)
+		}
+		if err == nil && q.done.Len() > 0 {
+			n = q.take(into)
+		}
+		q.loop.Unlock()
 	}
-	for w.done.n == 0 && err == nil {
-		err = w.wait(ctx, &w.done.given, w.done.given.value+1)
-	}
-	n := 0
-	if err == nil {
-		n = w.take(into)
-	}
-	w.leave()
 	return n, waitFailure(ctx, op, err)
 }
 
@@ -151,96 +172,109 @@ func waitFailure(ctx context.Context, op string, err error) error {
 	return failure(op, err)
 }
 
-// Descriptor is a second epoll set around the poller's, with an eventfd for
-// completions. Sleepers inside the engine must not see that one, or an unread
-// completion would keep them awake.
-func (q *cq) Descriptor() (int, error) {
-	w := &q.worker
-	w.lock()
-	defer w.unlock()
-	if err := w.openDescriptor(); err != nil {
+func (c *cq) Descriptor() (int, error) {
+	q := c.lock()
+	defer q.loop.Unlock()
+	if err := q.openDescriptor(); err != nil {
 		return -1, failure("get wait descriptor", err)
 	}
-	return w.descriptor, nil
+	return q.descriptor.FD(), nil
 }
 
-func (w *worker) openDescriptor() error {
-	if w.closed {
+func (q *queue) openDescriptor() (err error) {
+	if q.closed {
 		return fabric.ErrClosed
 	}
-	if w.descriptor >= 0 {
-		return nil
+	if q.descriptor == nil {
+		q.descriptor, err = q.loop.NewDescriptor()
 	}
-	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-	if err != nil {
-		return os.NewSyscallError("epoll_create1", err)
-	}
-	signalFD, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	if err != nil {
-		sys.Close(fd)
-		return os.NewSyscallError("eventfd", err)
-	}
-	for _, inner := range []int{w.poller.fd, signalFD} {
-		if errno := sys.EpollCtl(fd, unix.EPOLL_CTL_ADD, inner, unix.EPOLLIN); errno != 0 {
-			sys.Close(fd)
-			sys.Close(signalFD)
-			return os.NewSyscallError("epoll_ctl", errno)
-		}
-	}
-	w.descriptor, w.signalFD = fd, signalFD
-	return nil
+	return err
 }
 
-func (q *cq) Arm() (bool, error) {
-	w := &q.worker
-	w.lock()
-	err := w.openDescriptor()
-	if err == nil {
-		w.armed = false
-		w.lookNext()
-		w.poll()
-		err = w.openDescriptor() // polling releases the lock
+func (c *cq) Arm() (bool, error) {
+	q := c.lock()
+	if q.descriptor.Armed() {
+		q.descriptor.Disarm()
 	}
-	armed := false
-	if err == nil {
-		drain(w.signalFD)
-		armed = w.done.n == 0 && w.arm()
-		w.armed = armed
+	q.loop.PollFullyNext()
+	q.loop.Poll()
+	armed, err := false, error(nil)
+	if !q.moved { // polling releases the lock
+		err = q.openDescriptor()
+		armed = err == nil && q.done.Len() == 0 && q.descriptor.Arm()
 	}
-	w.unlock()
+	q.loop.Unlock()
 	if err != nil {
 		return false, failure("arm", err)
 	}
 	return armed, nil
 }
 
-func (q *cq) Close() error {
-	d, w := q.dom, &q.worker
+func (c *cq) Close() error {
+	d := c.dom
 	d.mu.Lock()
-	w.lock()
+	q := c.lock()
 	var err error
-	if w.closed {
+	var ended *progress.Loop
+	switch {
+	case q.closed:
 		err = fabric.ErrClosed
-	} else if q.users > 0 {
+	case c.users > 0:
 		err = fmt.Errorf("%w: close its endpoints first", fabric.ErrBusy)
-	} else {
-		d.queues = without(d.queues, q)
-		w.closed, w.done.given.closed = true, true
-		w.rouseAll()
-		w.waits.forgetContext()
-		w.waits.resume()
-		w.armed = false
-		w.poller.close()
-		sys.Close(w.descriptor)
-		sys.Close(w.signalFD)
+	default:
+		d.queues = without(d.queues, c)
+		if q.descriptor != nil {
+			q.descriptor.Close()
+		}
+		q.closed, q.descriptor = true, nil
+		ended = d.leaveLoop(q)
 	}
-	w.unlock()
+	q.loop.Unlock()
 	d.mu.Unlock()
 	if err != nil {
 		return failure("close completion queue", err)
 	}
-	if !w.manual {
-		<-w.waits.exited
-	}
+	ended.Join()
 	return nil
+}
+
+// leaveLoop ends the waits on a state that is closed or moved. If no other queue
+// has its loop, it closes that and returns it, to be joined.
+func (d *domain) leaveLoop(q *queue) *progress.Loop {
+	q.loop.Wake(&q.signal)
+	if d.listLoops().has(q.loop) {
+		return nil
+	}
+	q.loop.Close()
+	return q.loop
+}
+
+// shareLoop gives two queues one loop, so that an endpoint can have both. It returns
+// a loop that has ended by that, if any, to be joined. The caller holds d.mu, which
+// is what allows two loops to be locked at once.
+func (d *domain) shareLoop(stays, moves *cq) (ended *progress.Loop, err error) {
+	if moves.users > 0 {
+		stays, moves = moves, stays
+	}
+	to, from := stays.state.Load().loop, moves.state.Load().loop
+	switch {
+	case to == from:
+		return nil, nil
+	case to.Manual() != from.Manual() || to.Unlocked() != from.Unlocked():
+		return nil, invalid("CQ and RecvCQ must agree in ManualProgress and SingleGoroutine")
+	case moves.users > 0:
+		return nil, invalid("CQ and RecvCQ each serve other endpoints, under different locks; open an endpoint with both first")
+	}
+	old := moves.lock()
+	defer from.Unlock()
+	to.Lock()
+	defer to.Unlock()
+	if old.descriptor != nil {
+		if err := old.descriptor.MoveTo(to); err != nil {
+			return nil, err
+		}
+	}
+	moves.state.Store(&queue{loop: to, done: old.done, size: old.size, errors: old.errors, descriptor: old.descriptor})
+	old.moved, old.done, old.descriptor = true, container.Ring[fabric.Completion]{}, nil
+	return d.leaveLoop(old), nil
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"flag"
 	"math"
 	"testing"
 
@@ -10,15 +11,12 @@ import (
 	"github.com/weft-fabric/weft/fabric"
 )
 
-// A message that is small enough to be eager must fit the credit that a receiver
-// with nothing stored is sure to give back.
-func TestEagerMessageFitsHalfWindow(t *testing.T) {
-	property(t, func(t *rapid.T) {
-		window := rapid.IntRange(minWindow, maxWindow).Draw(t, "window")
-		size := rapid.IntRange(0, largestEager(window)).Draw(t, "size")
-		require.LessOrEqual(t, size+messageOverhead, eagerCost(size))
-		require.LessOrEqual(t, 2*eagerCost(size), window)
-	})
+// property checks a property from a fixed seed, unless -rapid.seed gives another.
+func property(t *testing.T, prop func(*rapid.T)) {
+	if flag.Lookup("rapid.seed").Value.String() == "0" {
+		require.NoError(t, flag.Set("rapid.seed", "1"))
+	}
+	rapid.Check(t, prop)
 }
 
 // Two senders share one receiver's budgets. Whatever the sizes, memory stays under
@@ -79,6 +77,6 @@ func TestCredits(outer *testing.T) {
 		runAll(rigs...)
 		require.Len(t, to.take(), sent)
 		require.Len(t, append(senders[0].take(), senders[1].take()...), sent)
-		require.Zero(t, to.ep.budgets[forBytes].used+to.ep.budgets[forSlots].used)
+		require.Zero(t, to.ep.budget.Used())
 	})
 }

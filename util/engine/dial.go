@@ -6,6 +6,7 @@ import (
 
 	"github.com/weft-fabric/weft/util/engine/internal/address"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
 	"github.com/weft-fabric/weft/util/engine/internal/route"
 )
 
@@ -25,7 +26,7 @@ type linkSetup struct {
 type dialing struct {
 	plan   *route.Plan
 	remote handshake.Remote
-	pause  *Timer // before the next attempt, after a crossing
+	pause  *progress.Timer // before the next attempt, after a crossing
 }
 
 // stopPause does nothing to a nil d.
@@ -88,8 +89,8 @@ func (l *link) dialNext() {
 		}
 		c.attach(wire)
 		l.conn = c
-		c.timer.Reset(d.plan.Start(ep.w.now()))
-		ep.w.poke()
+		c.timer.Reset(d.plan.Start(ep.loop.Now()))
+		ep.loop.WakePoller()
 		return
 	}
 	l.fail(lost(d.plan.Err()))
@@ -119,7 +120,7 @@ func (l *link) dialTimedOut(c *Conn) {
 	plan := l.setup.dialing.plan
 	if c.state == connHandshake {
 		plan.NoHandshake()
-	} else if extra := plan.NoConnection(l.ep.w.now(), c.wire.String()); extra > 0 {
+	} else if extra := plan.NoConnection(l.loop.Now(), c.wire.String()); extra > 0 {
 		c.timer.Reset(extra)
 		return
 	}
@@ -129,17 +130,17 @@ func (l *link) dialTimedOut(c *Conn) {
 // redial drops the present attempt, and makes the next.
 func (l *link) redial() {
 	l.abandonDial()
-	l.ep.w.later(l.retryPendingConn)
-	l.ep.w.later(l.dialNext)
+	l.loop.Later(l.retryPendingConn)
+	l.loop.Later(l.dialNext)
 }
 
 // redialAfterPause drops the attempt that lost a crossing, and makes the next only
 // if the peer's own dial has not come by then.
 func (l *link) redialAfterPause() {
-	w, d := l.ep.w, l.setup.dialing
+	loop, d := l.loop, l.setup.dialing
 	l.abandonDial()
-	w.later(l.retryPendingConn)
-	d.pause = w.newTimer(l.dialNext)
+	loop.Later(l.retryPendingConn)
+	d.pause = loop.NewTimer(l.dialNext)
 	d.pause.Reset(d.remote.Pause())
 }
 

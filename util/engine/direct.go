@@ -1,9 +1,12 @@
 package engine
 
-import "github.com/weft-fabric/weft/fabric"
+import (
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
+)
 
 // MaxKey is the size of the longest key of an offer or a registration.
-const MaxKey = 64
+const MaxKey = wire.MaxKey
 
 // An Offerer is a [Link] whose peer can pull a large message straight from the
 // sender's buffer, with a [Mover].
@@ -55,7 +58,7 @@ type Transfer struct {
 	Operand, Compare uint64
 	Old              uint64 // for an atomic, the transport stores the old value here
 
-	op *op
+	op *operation
 }
 
 // A Registrar is a [Port] whose device needs memory registered. An endpoint uses

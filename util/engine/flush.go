@@ -4,29 +4,30 @@ import (
 	"context"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
 )
 
 // A flush counts the ends of the operations that were pending when it began.
 type flush struct {
 	link *link // nil for all
 	seq  uint64
-	done gauge
+	ends progress.Count
 	err  error
 }
 
-func (f *flush) ended(o *op, err error) {
-	if o.seq <= f.seq && (f.link == nil || f.link == o.link) {
+func (f *flush) ended(l *link, seq uint64, err error) {
+	if seq <= f.seq && (f.link == nil || f.link == l) {
 		if f.err == nil {
 			f.err = err
 		}
-		o.link.w.add(&f.done, 1)
+		l.loop.Increment(&f.ends)
 	}
 }
 
 func (ep *endpoint) Flush(ctx context.Context, h fabric.Peer) error {
-	ep.w.lock()
+	ep.loop.Lock()
 	err := ep.flush(ctx, h)
-	ep.w.unlock()
+	ep.loop.Unlock()
 	return err
 }
 
@@ -34,7 +35,7 @@ func (ep *endpoint) flush(ctx context.Context, h fabric.Peer) error {
 	if ep.closing {
 		return failure("flush", fabric.ErrClosed)
 	}
-	ep.w.flushHeld() // so that each inject is sent, or is an op
+	ep.loop.FlushDeferred()
 	var l *link
 	pending := ep.pending
 	if h != fabric.AnyPeer {
@@ -45,23 +46,23 @@ func (ep *endpoint) flush(ctx context.Context, h fabric.Peer) error {
 		l, pending = p.link, p.link.pending
 	}
 	if pending == 0 {
-		ep.w.poll()
+		ep.loop.Poll()
 		return nil
 	}
-	if len(ep.spareFlush) == 0 {
-		ep.spareFlush = append(ep.spareFlush, new(flush))
-	}
-	last := len(ep.spareFlush) - 1
-	f := ep.spareFlush[last]
-	ep.spareFlush = ep.spareFlush[:last]
-	*f = flush{link: l, seq: ep.seq, done: gauge{ep: ep}}
-	ep.flushes = append(ep.flushes, f)
 
-	err := waitFailure(ctx, "flush", ep.w.wait(ctx, &f.done, uint64(pending)))
+	f := ep.spareFlushes.Get()
+	if f == nil {
+		f = new(flush)
+	}
+	f.link, f.seq = l, ep.seq
+	ep.seq++ // an inject in the output has the number of the post before it
+	ep.flushes = append(ep.flushes, f)
+	err := waitFailure(ctx, "flush", ep.loop.Wait(ctx, &f.ends.Signal, &f.ends, uint64(pending)))
 	if err == nil {
 		err = f.err
 	}
 	*f = flush{}
-	ep.flushes, ep.spareFlush = without(ep.flushes, f), append(ep.spareFlush, f)
+	ep.flushes = without(ep.flushes, f)
+	ep.spareFlushes.Put(f)
 	return err
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 // An exposed endpoint has one op in each state that a frame can name, and regions,
@@ -22,6 +23,7 @@ type exposed struct {
 	used    int
 	ended   map[uint64]int // by context
 	keys    []uint64
+	regions []fabric.Region
 }
 
 // private fills all that the peer may not read.
@@ -60,7 +62,8 @@ func expose(t *testing.T, mode byte) *exposed {
 	for _, rights := range []fabric.Access{fabric.RemoteRead, fabric.RemoteWrite, fabric.RemoteAtomic, fabric.RemoteRead | fabric.RemoteWrite} {
 		r, err := ep.Register(e.buffer(128, rights&^fabric.RemoteWrite != 0, rights&^fabric.RemoteRead != 0), fabric.RegionConfig{Access: rights})
 		check(err)
-		e.keys = append(e.keys, r.(*region).key)
+		e.regions = append(e.regions, r)
+		e.keys = append(e.keys, r.Handle().Parts().Key)
 	}
 	theirs := fabric.HandleParts{Key: 1, Len: 1 << 20}.Handle()
 	for _, to := range []fabric.Peer{h, other} {
@@ -82,28 +85,28 @@ func expose(t *testing.T, mode byte) *exposed {
 
 // FuzzFrames has an admitted peer send arbitrary bytes. Keys and ids cannot be
 // guessed, so the fuzzer is handed them: a word f0+k in the input is region k's
-// key, and the ids of ops are small numbers already. The medium splits
+// key, and e0+k is the id of the kth operation that got one. The medium splits
 // bytes by their length, so few inputs shrink: fuzz with -fuzzminimizetime 1x.
 func FuzzFrames(f *testing.F) {
 	data := make([]byte, 200)
 	scripts := [][][]byte{
-		{rawFrame(frameEager, 0, 0, 1, 0, 0, data[:100]), rawFrame(frameEager, flagAck|flagUntagged, 0, 0, 0, 9, data[:20])},
-		{rawFrame(frameAnnounce, 0, 0, 2, 0, 7, words(100)), rawFrame(frameData, flagAck, 0, 0, 0, 9, data[:100])},
-		{rawFrame(frameAnnounce, 0, 3, 2, 0, 7, words(1<<62, 1)), rawFrame(frameWithdraw, 0, 3, 2, 0, 7)},
-		{rawFrame(frameAnnounce, flagUntagged, 0, 0, 0, 7, words(1<<40, 1)), rawFrame(frameGoodbye, 0, 0, 0, 0, 0)},
-		{rawFrame(frameFetch, 0, 0, 5, 200, 0), rawFrame(frameData, 0, 0, 0, 0, 1, data[:100]), rawFrame(frameDone, 0, 0, 0, 0, 6)},
-		{rawFrame(frameFetch, 0, 0, 5, 201, 0)}, {rawFrame(frameFetch, 0, 0, 5, 200, 3)},
-		{rawFrame(frameData, 0, 0, 0, 0, 1, data[:101])}, {rawFrame(frameData, 0, 0, 0, 0, 4, data[:100])},
-		{rawFrame(frameCredit, flagFull, 0, 448, 1, 0), rawFrame(frameCredit, 0, 0, 1<<63, 0, 0)},
+		{rawFrame(wire.KindEager, 0, 0, 1, 0, 0, data[:100]), rawFrame(wire.KindEager, wire.Ack|wire.Untagged, 0, 0, 0, 9, data[:20])},
+		{rawFrame(wire.KindAnnounce, 0, 0, 2, 0, 7, words(100)), rawFrame(wire.KindData, wire.Ack, 0, 0, 0, 0xe7, data[:100])},
+		{rawFrame(wire.KindAnnounce, 0, 3, 2, 0, 7, words(1<<62, 1)), rawFrame(wire.KindWithdraw, 0, 3, 2, 0, 7)},
+		{rawFrame(wire.KindAnnounce, wire.Untagged, 0, 0, 0, 7, words(1<<40, 1)), rawFrame(wire.KindGoodbye, 0, 0, 0, 0, 0)},
+		{rawFrame(wire.KindFetch, 0, 0, 5, 200, 0xe0), rawFrame(wire.KindData, 0, 0, 0, 0, 0xe1, data[:100]), rawFrame(wire.KindDone, 0, 0, 0, 0, 0xe4)},
+		{rawFrame(wire.KindFetch, 0, 0, 5, 201, 0xe0)}, {rawFrame(wire.KindFetch, 0, 0, 5, 200, 0xe2)},
+		{rawFrame(wire.KindData, 0, 0, 0, 0, 0xe1, data[:101])}, {rawFrame(wire.KindData, 0, 0, 0, 0, 0xe3, data[:100])},
+		{rawFrame(wire.KindCredit, wire.Full, 0, 448, 1, 0), rawFrame(wire.KindCredit, 0, 0, 1<<63, 0, 0)},
 	}
 	for key := uint64(0xf0); key < 0xf4; key++ {
 		for _, offset := range []uint64{0, 4, 121, 1<<64 - 4} {
 			scripts = append(scripts, [][]byte{
-				rawFrame(frameRead, 0, 0, key, offset, 1, words(8, 0)),
-				rawFrame(frameWrite, flagData, 0, key, offset, 2, words(8, 5)), rawFrame(frameWriteData, 0, 0, 0, 0, 0, data[:8]),
+				rawFrame(wire.KindRead, 0, 0, key, offset, 1, words(8, 0)),
+				rawFrame(wire.KindWrite, wire.WithData, 0, key, offset, 2, words(8, 5)), rawFrame(wire.KindWriteData, 0, 0, 0, 0, 0, data[:8]),
 			}, [][]byte{
-				rawFrame(frameAtomic, flagFetch, 0, key, offset, 3, words(uint64(fabric.AtomicAdd)|uint64(fabric.Int64)<<8, 1)),
-				rawFrame(frameTouch, flagData, 1, key, offset, 4, words(8, 5)),
+				rawFrame(wire.KindAtomic, wire.Fetching, 0, key, offset, 3, words(uint64(fabric.AtomicAdd)|uint64(fabric.Int64)<<8, 1)),
+				rawFrame(wire.KindTouch, wire.WithData, 1, key, offset, 4, words(8, 5)),
 			})
 		}
 	}
@@ -117,10 +120,13 @@ func FuzzFrames(f *testing.F) {
 		for k, key := range e.keys {
 			data = bytes.ReplaceAll(data, words(0xf0+uint64(k)), words(key))
 		}
+		for k := range uint64(8) {
+			data = bytes.ReplaceAll(data, words(0xe0+k), words((k+1)<<32|k))
+		}
 		allocated := heapAllocated()
 		e.peer.write(data[:len(data)/2])
 		if mode&8 != 0 {
-			check(e.ep.regions[e.keys[mode>>6]].Close())
+			check(e.regions[mode>>6].Close())
 		}
 		for context := uint64(1); mode&16 != 0 && context <= uint64(len(e.ended)); context++ {
 			_ = e.ep.Cancel(context) // it may have ended
@@ -151,7 +157,7 @@ func FuzzFrames(f *testing.F) {
 				t.Fatalf("byte %d has changed, which was not granted", i)
 			}
 		}
-		require.Empty(t, e.ep.ops.matching(func(*op) bool { return true }))
+		require.Empty(t, e.ep.liveOperations())
 	})
 }
 
@@ -164,17 +170,17 @@ func heapAllocated() uint64 {
 // A peer that asks without end, and reads nothing, loses its link before it has
 // cost more than the limits allow.
 func TestGreedyPeerIsBounded(t *testing.T) {
-	add := append(words(uint64(fabric.AtomicAdd)|uint64(fabric.Int64)<<8), make([]byte, maxAtomic)...)
+	add := append(words(uint64(fabric.AtomicAdd)|uint64(fabric.Int64)<<8), make([]byte, wire.MaxAtomic)...)
 	for name, ask := range map[string]func(key uint64) []byte{
-		"reads":         func(key uint64) []byte { return rawFrame(frameRead, 0, 0, key, 0, 1, words(1<<20, 0)) },
-		"small reads":   func(key uint64) []byte { return rawFrame(frameRead, 0, 0, key, 0, 1, words(queueCopy, 0)) },
-		"refused reads": func(uint64) []byte { return rawFrame(frameRead, 0, 0, 0, 0, 1, words(1, 0)) },
-		"atomics":       func(key uint64) []byte { return rawFrame(frameAtomic, flagFetch, 0, key, 0, 1, add) },
-		"notices":       func(key uint64) []byte { return rawFrame(frameWrite, flagData, 9, key, 0, 1, words(0, 0)) },
-		"messages":      func(uint64) []byte { return rawFrame(frameEager, flagAck, 0, 0, 0, 1, make([]byte, 100)) },
-		"announcements": func(uint64) []byte { return rawFrame(frameAnnounce, 0, 0, 0, 0, 1, words(1<<60)) },
+		"reads":         func(key uint64) []byte { return rawFrame(wire.KindRead, 0, 0, key, 0, 1, words(1<<20, 0)) },
+		"small reads":   func(key uint64) []byte { return rawFrame(wire.KindRead, 0, 0, key, 0, 1, words(copyLimit, 0)) },
+		"refused reads": func(uint64) []byte { return rawFrame(wire.KindRead, 0, 0, 0, 0, 1, words(1, 0)) },
+		"atomics":       func(key uint64) []byte { return rawFrame(wire.KindAtomic, wire.Fetching, 0, key, 0, 1, add) },
+		"notices":       func(key uint64) []byte { return rawFrame(wire.KindWrite, wire.WithData, 9, key, 0, 1, words(0, 0)) },
+		"messages":      func(uint64) []byte { return rawFrame(wire.KindEager, wire.Ack, 0, 0, 0, 1, make([]byte, 100)) },
+		"announcements": func(uint64) []byte { return rawFrame(wire.KindAnnounce, 0, 0, 0, 0, 1, words(1<<60)) },
 		"withdrawals": func(uint64) []byte {
-			return append(rawFrame(frameAnnounce, 0, 0, 0, 0, 1, words(1<<60)), rawFrame(frameWithdraw, 0, 0, 0, 0, 1)...)
+			return append(rawFrame(wire.KindAnnounce, 0, 0, 0, 0, 1, words(1<<60)), rawFrame(wire.KindWithdraw, 0, 0, 0, 0, 1)...)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -209,7 +215,7 @@ func TestRegionClosesUnderRead(t *testing.T) {
 		r, err := target.ep.Register(memory, fabric.RegionConfig{Access: fabric.RemoteRead})
 		require.NoError(t, err)
 		require.NoError(t, reader.ep.Read(got, fabric.RMAOp{Peer: reader.insert(target.ep.Name()), Region: r.Handle()}))
-		for r.(*region).users == 0 {
+		for !r.(*region).mem.Pinned() {
 			runRound(target, reader)
 		}
 		require.NoError(t, r.Close())
@@ -230,7 +236,7 @@ func TestComingAndGoingIsBounded(t *testing.T) {
 			require.LessOrEqual(t, r.ep.Stats().QueuedBytes, 1025*minWindow)
 			return
 		}
-		p.write(bytes.Repeat(rawFrame(frameEager, 0, 0, 0, 0, 0, make([]byte, 128)), 2), rawFrame(frameGoodbye, 0, 0, 0, 0, 0))
+		p.write(bytes.Repeat(rawFrame(wire.KindEager, 0, 0, 0, 0, 0, make([]byte, 128)), 2), rawFrame(wire.KindGoodbye, 0, 0, 0, 0, 0))
 	}
 	t.Fatal("every dialer was admitted")
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/weft-fabric/weft/util/engine/internal/container"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
 
@@ -21,8 +22,8 @@ const (
 
 // An endpointSetup is what an endpoint keeps about its handshakes.
 type endpointSetup struct {
-	serial      uint64     // of the last terms that it sent
-	incoming    list[Conn] // accepted and not admitted yet, oldest first
+	serial      uint64               // of the last terms that it sent
+	incoming    container.List[Conn] // accepted and not admitted yet, oldest first
 	numIncoming int
 	byInstance  map[handshake.Instance]*link // by who is at the other end; aliases are left out
 }
@@ -56,7 +57,7 @@ func (c *Conn) flushHandshake() {
 		return
 	}
 	c.unsent = c.unsent[n:]
-	c.host.ep.w.poke()
+	c.host.ep.loop.WakePoller()
 }
 
 // receiveHandshake takes bytes that come before admission. Frames may follow them.
@@ -89,7 +90,7 @@ func (c *Conn) receiveAsDialer(data []byte) (rest []byte) {
 		err = c.sendProof()
 	case handshake.ReachedSelf:
 		l.abandonDial()
-		l.ep.w.later(l.loopBack)
+		l.loop.Later(l.loopBack)
 	case handshake.Welcomed:
 		err = c.onWelcome()
 	case handshake.Crossed:
@@ -126,20 +127,20 @@ func (c *Conn) onWelcome() error {
 	l := c.link
 	l.setup.reason = l.setup.dialing.plan.Explain()
 	l.establish(c, c.dialer.Terms())
-	l.ep.w.later(l.retryPendingConn)
+	l.loop.Later(l.retryPendingConn)
 	return nil
 }
 
 func (ep *endpoint) accept(h *Host, wire Link) *Conn {
 	s := &ep.setup
 	if s.numIncoming == maxIncoming {
-		s.incoming.first().refuse(handshake.VerdictSlow)
+		s.incoming.First().refuse(handshake.VerdictSlow)
 	}
 	c := ep.newConn(h)
 	c.attach(wire)
 	c.state = connHandshake
 	c.admission = &admission{acceptor: handshake.NewAcceptor(&ep.identity, ep.dom.world.random)}
-	s.incoming.push(&c.inIncoming)
+	s.incoming.Push(&c.inIncoming)
 	s.numIncoming++
 	c.timer.Reset(ep.dom.cfg.ConnectTimeout)
 	return c
@@ -149,7 +150,7 @@ func (ep *endpoint) accept(h *Host, wire Link) *Conn {
 func (c *Conn) endHandshake() {
 	if c.admission != nil {
 		s := &c.host.ep.setup
-		s.incoming.remove(&c.inIncoming)
+		s.incoming.Remove(&c.inIncoming)
 		s.numIncoming--
 	}
 	c.dialer, c.admission = nil, nil
@@ -158,10 +159,10 @@ func (c *Conn) endHandshake() {
 
 // dropIncoming drops all accepted connections that are not admitted yet.
 func (ep *endpoint) dropIncoming() {
-	for !ep.setup.incoming.empty() {
-		ep.setup.incoming.first().drop()
+	for !ep.setup.incoming.Empty() {
+		ep.setup.incoming.First().drop()
 	}
-	ep.w.settle()
+	ep.loop.Settle()
 }
 
 func (c *Conn) receiveAsAcceptor(data []byte) (rest []byte) {
@@ -207,7 +208,7 @@ func (ep *endpoint) situation(l *link) handshake.Situation {
 	s := handshake.Situation{Self: ep.identity.Instance, Closing: ep.closing}
 	switch {
 	case l == nil:
-		s.Link, s.Full = handshake.NoLink, ep.overdrawn()
+		s.Link, s.Full = handshake.NoLink, ep.overloaded()
 	case l.up:
 		s.Link, s.LinkPeer, s.LinkSerial = handshake.Established, l.setup.peer, l.setup.peerSerial
 	case l.err != nil:
@@ -239,7 +240,7 @@ func (c *Conn) welcome(p *peer, applicant *handshake.Applicant) {
 	c.sendHandshake(handshake.Welcome(ep.nextTerms()))
 	l.establish(c, applicant.Terms)
 	if len(c.unsent) > 0 {
-		l.ready = false // until Writable has sent the rest of the welcome
+		l.block() // until Writable has sent the rest of the welcome
 	}
 }
 
@@ -271,7 +272,7 @@ func (l *link) retryPendingConn() {
 }
 
 // deliveryCount changes for as long as the peer's bytes are still coming.
-func (l *link) deliveryCount() uint64 { return l.activity + l.arrivals }
+func (l *link) deliveryCount() uint64 { return l.stall.activity + l.in.arrivals }
 
 // breakOldLink ends the link that c waits for, unless that is still delivering.
 func (c *Conn) breakOldLink() {

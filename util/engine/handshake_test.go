@@ -13,13 +13,14 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 func TestWrongSecretIsRefused(t *testing.T) {
 	r := plainRig(t, newSimNet(1))
 	p := r.dialIn()
 	require.EqualValues(t, handshake.VerdictSecret, p.prove([16]byte{9}, persona{}))
-	p.write(rawFrame(frameEager, 0, 0, 0, 0, 0))
+	p.write(rawFrame(wire.KindEager, 0, 0, 0, 0, 0))
 	require.True(t, p.dropped())
 	require.Zero(t, r.ep.Stats().Unexpected)
 	require.EqualValues(t, 1, r.ep.Stats().Rejected)
@@ -245,7 +246,7 @@ func TestErrorsAndLogsHoldNoSecret(t *testing.T) {
 func FuzzHandshake(f *testing.F) {
 	for _, data := range [][]byte{
 		rawGreeting(1, make([]byte, 32)), rawGreeting(2, make([]byte, 80)), rawGreeting(3, rawTerms, make([]byte, 97)),
-		rawGreeting(4, rawTerms, []byte{0}), append(rawGreeting(4, rawTerms, []byte{0}), rawFrame(frameEager, 0, 0, 1, 2, 0)...),
+		rawGreeting(4, rawTerms, []byte{0}), append(rawGreeting(4, rawTerms, []byte{0}), rawFrame(wire.KindEager, 0, 0, 1, 2, 0)...),
 		slices.Concat(rawTerms, make([]byte, 33)), []byte("GET / HTTP/1.1\r\n"), unhex("57454654 01 03 ffff"),
 	} {
 		for mode := range byte(5) {
@@ -279,8 +280,8 @@ func FuzzHandshake(f *testing.F) {
 		require.True(t, proved || r.ep.Stats().LinksMade == 0, "admitted without a secret")
 		require.NotContains(t, string(in.read()), "payload")
 		require.True(t, mode%5 == 4 || !bytes.Contains(out.read(), []byte("payload")), "a payload left before admission")
-		for n := r.ep.conns.head; n != nil; n = n.next {
-			require.Less(t, len(n.owner.unsent), 1024) // FuzzReceive in package handshake bounds the rest
+		for c := range r.ep.conns.All() {
+			require.Less(t, len(c.unsent), 1024) // FuzzReceive in package handshake bounds the rest
 		}
 		p, other := r.admit(2)
 		ended := r.take()

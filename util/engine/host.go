@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
 )
 
 // A Host is the engine, as one [Port] sees it.
@@ -29,21 +30,36 @@ type Host struct {
 // wakes sleepers for them. Another Watch of fd replaces it. A call of ready may
 // be spurious.
 func (h *Host) Watch(fd int, events uint32, ready Watcher) error {
-	return h.ep.w.poller.watch(fd, events, ready)
+	return h.ep.loop.Poller().Watch(fd, events, ready)
 }
 
 // Unwatch ends the watch of fd, if there is one. Call it before closing fd.
-func (h *Host) Unwatch(fd int) { h.ep.w.poller.unwatch(fd) }
+func (h *Host) Unwatch(fd int) { h.ep.loop.Poller().Unwatch(fd) }
 
 // Wake wakes a sleeper, so that Poll runs. It alone may be called from any
 // goroutine, until the port is closed.
-func (h *Host) Wake() { h.ep.w.poller.nudge() }
+func (h *Host) Wake() { h.ep.loop.Poller().Raise() }
 
 // NewTimer returns a stopped timer. The port stops its timers when it closes.
-func (h *Host) NewTimer(fire func()) *Timer { return &Timer{w: h.ep.w, fire: fire} }
+func (h *Host) NewTimer(fire func()) *Timer { return &Timer{timer: h.ep.loop.NewTimer(fire)} }
 
 // Now is the time on the engine's monotonic clock.
-func (h *Host) Now() time.Duration { return h.ep.w.now() }
+func (h *Host) Now() time.Duration { return h.ep.loop.Now() }
 
 // Accept takes an incoming link, which is up. From then on the engine closes it.
 func (h *Host) Accept(l Link) *Conn { return h.ep.accept(h, l) }
+
+// A Timer calls a function once, from a progress call. See [Host.NewTimer].
+type Timer struct {
+	timer *progress.Timer
+}
+
+// Reset makes the timer fire after d.
+func (t *Timer) Reset(d time.Duration) { t.timer.Reset(d) }
+
+// Stop keeps the timer from firing. It does nothing to a nil or stopped timer.
+func (t *Timer) Stop() {
+	if t != nil {
+		t.timer.Stop()
+	}
+}

@@ -1,84 +1,72 @@
 package engine
 
 import (
-	"cmp"
-	"maps"
+	"fmt"
 	"slices"
-	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/container"
+	"github.com/weft-fabric/weft/util/engine/internal/credit"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
+	"github.com/weft-fabric/weft/util/engine/internal/sendbuf"
 )
 
-// A link is one life of the conversation with a peer. It begins at first use,
-// gets its connection when one is admitted, and is final once it has failed.
+// A link is one life of the conversation with a peer.
+//
+//	first use, or            establish
+//	the peer dials --> new --------------> up
+//	                    |                   |
+//	                    |  fail or end      |      err is set, and nothing more is
+//	                    +----> failed <-----+      sent, received or started
+//	                             |
+//	                             | teardown, when the transport's call has returned
+//	                             v
+//	                           gone                its operations have ended, and the
+//	                                               peer's next use makes a new link
+//
+// Because of the two steps, a transport never sees its link vanish under it.
 type link struct {
-	w      *worker
-	ep     *endpoint
-	peer   *peer
-	from   fabric.Peer // its handle
-	wire   Link
-	framer Framer
-	err    error // why it is down
+	loop *progress.Loop
+	ep   *endpoint
+	peer *peer
+	from fabric.Peer // its handle
+	up   bool        // it has been admitted, and may have failed since
+	err  error
 
-	// The last lane that was used, its tagged matcher, and how its plain eager frames start.
-	recent    *lane
-	matcher   *matcher
-	eagerWord uint32
+	recent     *flow          // the last that was used
+	flows      []*flow        // by number
+	eagerLimit int            // -1 unless it works
+	granted    credit.Amounts // by the peer, to each flow
+	pending    int            // the caller's sends and remote accesses that have not ended
 
-	up       bool // admitted
-	ready    bool // up, and the transport may take more
-	dirty    bool // in worker.dirty
-	held     bool // in worker.held
-	coalesce bool
+	via      carrier
+	out      output
+	in       input
+	active   container.List[operation] // those that wait for the peer or the transport
+	accesses accesses
+	stall    stall
 
-	eagerLimit  int // -1 until it is up
-	tinyLimit   int // the same, but for one of the least cost
-	copyLimit   int // a lone payload up to this size is joined to its header
-	gatherLimit int
-	repayAt     int // credit that is owed in a frame of its own
-	batch       int
-	window      int // the peer's grants, for each lane
-	depth       int
-
-	out       outbox
-	in        inbox
-	arrivals  uint64 // counts calls of receive
-	sentEpoch uint64 // of the last send that a post made
-	sentAt    time.Duration
-	injects   []inject // of the present burst
-	burstSeq  uint64   // their place in the order of posting
-	replies   int
-	replyMark uint64
-
-	// Each op of the link is in one of these, or in one of a lane's.
-	unsent      list[op] // by their marks
-	bulk        list[op]
-	active      list[op]
-	accessQueue list[op]
-
-	lanes    []*lane // by number
-	pending  int     // sends and remote accesses of the caller's
-	accesses int     // remote accesses that have started
-	serving  int     // and the peer's
-
-	offerer Offerer
-	mover   Mover
-
-	canceled               int // ops that were cancelled too late
-	stall                  *Timer
-	stalled                int
-	activity, activitySeen uint64 // counts steps of payload
-
-	conn     *Conn // the one that is admitted, or being dialed
-	setup    linkSetup
-	graceful bool
-	label    string
+	conn  *Conn // the one that is admitted, or being dialed
+	setup linkSetup
 }
 
+// A carrier is a transport's link, with the optional interfaces that it has.
+type carrier struct {
+	Link
+	framer   Framer
+	offerer  Offerer
+	mover    Mover
+	label    string // its description, which outlasts it
+	graceful bool   // this side ends it by choice, so what was sent is to arrive
+}
+
+func lost(cause error) error { return fmt.Errorf("%w: %w", fabric.ErrPeerLost, cause) }
+
 func (ep *endpoint) newLink(p *peer) *link {
-	l := &link{w: ep.w, ep: ep, peer: p, from: p.handle, eagerLimit: -1, repayAt: (ep.cfg.Window + 1) / 2}
-	l.otherLane(0)
+	l := &link{loop: ep.loop, ep: ep, peer: p, from: p.handle, eagerLimit: -1}
+	l.out = output{Buffer: sendbuf.New(&ep.loop.Buffers), Output: progress.Output{Owner: l}, shortcutLimit: -1}
+	l.otherFlow(0)
 	p.link = l
 	return l
 }
@@ -86,75 +74,110 @@ func (ep *endpoint) newLink(p *peer) *link {
 // linkTo returns the peer's link, and starts one if there is none.
 func (ep *endpoint) linkTo(p *peer) *link {
 	if p.link == nil {
-		ep.w.later(ep.newLink(p).dial)
+		ep.loop.Later(ep.newLink(p).dial)
 	}
 	return p.link
 }
 
+// flow returns the flow of a channel number that is in range.
+func (l *link) flow(number uint16) *flow {
+	if l.recent.number == number {
+		return l.recent
+	}
+	return l.otherFlow(number)
+}
+
+func (l *link) otherFlow(number uint16) *flow {
+	i, found := slices.BinarySearchFunc(l.flows, number, func(f *flow, n uint16) int { return int(f.number) - int(n) })
+	if !found {
+		f := &flow{link: l, space: l.ep.spaceFor(number), number: number, credit: credit.NewSender(l.granted)}
+		f.account.Init(&l.ep.budget, f)
+		l.flows = slices.Insert(l.flows, i, f)
+	}
+	l.recent = l.flows[i]
+	return l.recent
+}
+
 // establish gives the link its admitted connection.
 func (l *link) establish(c *Conn, t handshake.Terms) {
-	ep := l.ep
+	ep, traits := l.ep, c.host.traits
 	l.finishSetup(c, t)
-	l.conn, l.wire = c, c.wire
-	l.up, l.ready, l.coalesce, l.batch = true, true, c.host.traits.Coalesce, c.host.traits.Batch
-	l.window, l.depth = int(t.Window), int(t.Depth)
-	l.eagerLimit = min(ep.cfg.EagerLimit, largestEager(l.window))
-	l.tinyLimit = min(l.eagerLimit, smallestBuffer)
-	if l.copyLimit, l.gatherLimit = 64, memoryGather; l.coalesce {
-		l.copyLimit, l.gatherLimit = maxInject, outBufferSize
+	l.conn, l.up, l.peer.lost = c, true, nil
+	l.via = carrier{Link: c.wire}
+	l.via.framer, _ = c.wire.(Framer)
+	l.via.offerer, _ = c.wire.(Offerer)
+	l.via.mover, _ = c.wire.(Mover)
+	l.granted = credit.Amounts{credit.Bytes: int(t.Window), credit.Slots: int(t.Depth)}
+	l.eagerLimit = min(ep.cfg.EagerLimit, credit.LargestEager(int(t.Window)))
+	l.out.batch, l.out.burst, l.out.joinLimit = traits.Batch, sendbuf.NewBurst(traits.Coalesce, l.loop.Now), cacheLine
+	if traits.Coalesce {
+		l.out.joinLimit = maxInject
 	}
-	l.framer, _ = c.wire.(Framer)
-	l.offerer, _ = c.wire.(Offerer)
-	l.mover, _ = c.wire.(Mover)
-	l.peer.lost = nil
+	l.unblock()
+
 	ep.stats.Links++
 	ep.stats.LinksMade++
-	c.host.Log.Debug("link up", "peer", l.from, "link", l.wire)
-	for _, ln := range l.lanes {
-		ln.bytes, ln.slots = l.window, l.depth
+	c.host.Log.Debug("link up", "peer", l.from, "link", c.wire)
+	for _, f := range l.flows {
+		f.credit = credit.NewSender(l.granted)
 	}
-	for _, ln := range l.lanes {
-		ln.pump()
+	for _, f := range l.flows {
+		f.pump()
 	}
 }
 
+// describe names the link in errors and logs.
 func (l *link) describe() string {
-	if l.label == "" {
+	if l.via.label == "" {
 		if l.up && l.err == nil {
-			l.label = l.conn.host.name + " " + l.wire.String()
+			l.via.label = l.conn.host.name + " " + l.via.String()
 		} else if e, _ := l.ep.av.table.Lookup(l.from); !e.Name.IsZero() {
 			return e.Name.String()
 		}
 	}
-	return l.label
+	return l.via.label
 }
 
-func (l *link) violate(what string) { l.fail(lost(violation(what))) }
-
-// fail breaks the link. Its ops end before the lock is released, but not at once,
-// since this may be the middle of an upcall.
-func (l *link) fail(err error) {
-	if l.err == nil {
-		if l.up {
-			l.describe()
-		}
-		l.err, l.ready, l.eagerLimit = err, false, -1
-		l.w.later(l.teardown)
+// outboundEnded counts the end of a send, an inject or a remote access.
+func (l *link) outboundEnded(seq uint64, err error) {
+	ep := l.ep
+	l.pending--
+	ep.pending--
+	if ep.closing {
+		l.loop.Increment(&ep.closure.changes)
 	}
+	for _, f := range ep.flushes {
+		f.ended(l, seq, err)
+	}
+}
+
+func (l *link) violate(what string) { l.fail(lost(fmt.Errorf("%w: %s", fabric.ErrProtocol, what))) }
+
+// fail breaks the link. Its operations end before the lock is released.
+func (l *link) fail(err error) {
+	if l.err != nil {
+		return
+	}
+	if l.up {
+		l.describe()
+	}
+	l.err, l.eagerLimit, l.out.ready, l.out.shortcutLimit = err, -1, false, -1
+	l.loop.Later(l.teardown)
 }
 
 // end is fail by this side's choice: what has been sent still arrives.
 func (l *link) end(err error) {
 	if l.err == nil {
-		l.flush()
-		l.graceful = l.up
+		l.Flush()
+		l.via.graceful = l.up
 		l.fail(err)
 	}
 }
 
+// teardown costs as much as the link had, however many other links there are.
 func (l *link) teardown() {
 	ep, p := l.ep, l.peer
-	l.stall.Stop()
+	l.stall.timer.Stop()
 	l.cancelSetup()
 	ep.stopBarriers(l.err, func(b *barrier) bool { return slices.Contains(b.links, l) })
 	if l.up {
@@ -163,15 +186,51 @@ func (l *link) teardown() {
 	}
 	ep.log.Info("link down", "peer", p.handle, "link", l.describe(), "error", l.err)
 
-	if l.injects != nil {
-		l.settleInjects()
+	ops := l.closeConn(l.operations())
+	l.failInjects()
+	for _, o := range ops {
+		o.abort()
 	}
-	ops := l.takeOps()
-	if c := l.conn; c != nil && !l.graceful {
+	l.loop.Buffers.Put(l.in.pooled)
+	l.in = input{announced: l.in.announced}
+	l.out.Buffer, l.out.injects, l.conn, l.via = sendbuf.Buffer{}, nil, nil, carrier{label: l.via.label}
+
+	for _, f := range l.flows {
+		f.account.Abandon()
+	}
+	l.dropAnnouncements()
+	for _, o := range ep.receivesFrom(l.from) {
+		o.link = l
+		o.withdraw(l.err)
+	}
+	p.link, p.lost = nil, l.err
+	l.reportLoss()
+	l.retryPendingConn()
+	ep.reclaim(p)
+}
+
+// operations returns all that the link has, in the order of posting.
+func (l *link) operations() (ops []*operation) {
+	lists := []*container.List[operation]{&l.out.leaving, &l.out.bulk, &l.active, &l.accesses.queue}
+	for _, f := range l.flows {
+		lists = append(lists, &f.queue, &f.fenced, &f.parked)
+	}
+	for _, list := range lists {
+		ops = slices.AppendSeq(ops, list.All())
+	}
+	slices.SortStableFunc(ops, bySeq)
+	return ops
+}
+
+// closeConn closes or drains the connection, and returns the operations that can
+// end now. A device may use the buffers of the others for as long as it drains.
+func (l *link) closeConn(ops []*operation) []*operation {
+	switch c := l.conn; {
+	case c == nil:
+	case !l.via.graceful:
 		c.close()
-	} else if c != nil {
-		// A device may use these buffers for as long as the connection drains.
-		ops = slices.DeleteFunc(ops, func(o *op) bool {
+	default:
+		ops = slices.DeleteFunc(ops, func(o *operation) bool {
 			direct := o.state == opMoving || o.offered()
 			if direct {
 				c.orphans = append(c.orphans, o)
@@ -180,64 +239,17 @@ func (l *link) teardown() {
 		})
 		c.drain()
 	}
-	l.w.pool.put(l.in.flat)
-	l.in, l.out, l.conn, l.wire = inbox{}, outbox{}, nil, nil
-	for _, o := range ops {
-		ep.finish(o, l.err)
-	}
-	for _, ln := range l.lanes {
-		ln.orphan()
-	}
-	for _, ln := range l.lanes {
-		ln.dropAnnouncements()
-	}
-	if ep.spillAll(); p.directed > 0 {
-		for _, o := range ep.ops.matching(func(o *op) bool { return o.state == opPosted && o.peer == p }) {
-			o.link = l
-			ep.withdrawRecv(o, l.err)
-		}
-	}
-	p.link, p.lost = nil, l.err
-	ep.retryNotices()
-	l.reportLoss()
-	l.retryPendingConn()
-	ep.reclaim(p)
-}
-
-// takeOps returns all the link's ops, in the order of posting.
-func (l *link) takeOps() []*op {
-	lists := []*list[op]{&l.unsent, &l.bulk, &l.active, &l.accessQueue}
-	for _, ln := range l.lanes {
-		lists = append(lists, &ln.queue, &ln.fenced)
-	}
-	var ops []*op
-	for _, list := range lists {
-		for n := list.head; n != nil; n = n.next {
-			ops = append(ops, n.owner)
-		}
-	}
-	slices.SortStableFunc(ops, bySeq)
 	return ops
 }
 
 func (l *link) reportLoss() {
-	ep := l.ep
-	if ep.closing {
+	if l.ep.closing {
 		return
 	}
-	tell := func(ch *channel) {
-		if ch != nil && ch.reportLoss {
+	for ch := range l.ep.channels() {
+		if ch.reportLoss {
 			err := &fabric.OpError{Op: "link", Peer: l.from, Addr: l.describe(), Err: l.err}
-			*ch.completion() = fabric.Completion{Op: fabric.OpPeerLost, Peer: l.from, Err: err}
-		}
-	}
-	tell(&ep.channel)
-	for _, s := range ep.spaces {
-		if s != nil {
-			tell(s.owner)
+			ch.raise(ch.sendCQ, fabric.Completion{Op: fabric.OpPeerLost, Peer: l.from, Err: err})
 		}
 	}
 }
-
-// sortedKeys keeps the order of a map out of the engine's behaviour.
-func sortedKeys[K cmp.Ordered, V any](m map[K]V) []K { return slices.Sorted(maps.Keys(m)) }

@@ -4,7 +4,7 @@ import "github.com/weft-fabric/weft/fabric"
 
 // A localRegion only holds a buffer's place in a device's cache. Callers make and
 // close one around each use of a buffer, so it costs little more than that look-up.
-// Its hold is used again; it is not, or a second Close could end another.
+// Holds are pooled. Regions are not, so a second Close cannot free another's hold.
 type localRegion struct {
 	fabric.UnsupportedRegion
 	hold *hold
@@ -21,7 +21,6 @@ type hold struct {
 type localRegions struct {
 	holds []*hold
 	free  *hold
-	open  int
 	fresh []localRegion
 }
 
@@ -32,7 +31,7 @@ func (ep *endpoint) registerLocal(buf []byte, c fabric.Counter) (*localRegion, e
 		return nil, fabric.ErrClosed
 	}
 	if c != nil {
-		if _, err := ep.ownCounter(c); err != nil {
+		if err := ep.checkCounter(c); err != nil {
 			return nil, err
 		}
 	}
@@ -50,19 +49,19 @@ func (ep *endpoint) registerLocal(buf []byte, c fabric.Counter) (*localRegion, e
 	}
 	r, h := &all.fresh[0], all.free
 	all.fresh, all.free = all.fresh[1:], h.next
-	all.open++
+	ep.stats.Regions++
 	r.hold, h.region, h.device = h, r, device
 	return r, nil
 }
 
 func (r *localRegion) Close() error {
 	h, err := r.hold, fabric.ErrClosed
-	w := h.ep.w
-	w.lock()
+	loop := h.ep.loop
+	loop.Lock()
 	if h.region == r {
 		err = h.end()
 	}
-	w.unlock()
+	loop.Unlock()
 	if err != nil {
 		return failure("close region", err)
 	}
@@ -72,6 +71,6 @@ func (r *localRegion) Close() error {
 func (h *hold) end() error {
 	all, device := &h.ep.local, h.device
 	h.region, h.device, h.next, all.free = nil, nil, all.free, h
-	all.open--
+	h.ep.stats.Regions--
 	return deregister(device)
 }

@@ -6,15 +6,15 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/address"
+	"github.com/weft-fabric/weft/util/engine/internal/container"
 )
 
 // A peer is what one endpoint keeps for one handle that it has used.
 type peer struct {
 	handle   fabric.Peer
 	link     *link
-	directed int   // posted receives that name it
-	queued   int   // its messages that await a receive
-	lost     error // why its last link went down
+	messages container.List[message] // that await a receive, in the order in which they came
+	lost     error                   // why its last link went down
 }
 
 // knownPeer returns the state for a handle, or nil if there is none yet.
@@ -27,8 +27,8 @@ func (ep *endpoint) knownPeer(h fabric.Peer) *peer {
 	return nil
 }
 
-// linked returns the link to a handle's peer, or nil.
-func (ep *endpoint) linked(h fabric.Peer) *link {
+// linkOf returns the link to a handle's peer, or nil.
+func (ep *endpoint) linkOf(h fabric.Peer) *link {
 	if p := ep.knownPeer(h); p != nil {
 		return p.link
 	}
@@ -62,35 +62,44 @@ func (ep *endpoint) addPeer(h fabric.Peer) *peer {
 
 // reclaim forgets a stranger that has no link and nothing queued.
 func (ep *endpoint) reclaim(p *peer) {
-	if p.link == nil && p.queued == 0 && ep.knownPeer(p.handle) == p && ep.av.table.ReleaseStranger(p.handle) {
+	if p.link == nil && p.messages.Empty() && ep.knownPeer(p.handle) == p && ep.av.table.ReleaseStranger(p.handle) {
 		ep.peers[address.Slot(p.handle)] = nil
 	}
 }
 
 func (ep *endpoint) removePeer(h fabric.Peer) {
-	w := ep.w
-	w.lock()
-	defer w.leave()
+	loop := ep.loop
+	loop.Lock()
+	defer loop.Unlock()
 	p := ep.knownPeer(h)
 	if p == nil {
 		return
 	}
 	if p.link != nil {
 		p.link.end(fmt.Errorf("%w: it was removed", fabric.ErrBadPeer))
-		w.settle()
+		loop.Settle()
 	}
-	ep.dropMessages(func(m *message) bool { return m.peer == p }, p)
+	ep.dropFrom(p)
 	ep.peers[address.Slot(h)] = nil
 }
 
 func (ep *endpoint) Disconnect(h fabric.Peer) error {
-	ep.w.lock()
-	defer ep.w.leave()
+	ep.loop.Lock()
+	defer ep.loop.Unlock()
 	p, err := ep.visit("disconnect", h)
 	if p != nil && p.link != nil {
 		p.link.end(lost(errors.New("this side disconnected")))
 	}
 	return err
+}
+
+// isPeer reports whether a handle is good. It makes no state for it.
+func (ep *endpoint) isPeer(h fabric.Peer) bool {
+	if ep.knownPeer(h) != nil {
+		return true
+	}
+	_, err := ep.av.table.Lookup(h)
+	return err == nil
 }
 
 // visit checks a handle, and returns its state if there is any.
@@ -109,8 +118,8 @@ func (ep *endpoint) visit(op string, h fabric.Peer) (*peer, error) {
 }
 
 func (ep *endpoint) PeerInfo(h fabric.Peer) (fabric.PeerInfo, error) {
-	ep.w.lock()
-	defer ep.w.unlock()
+	ep.loop.Lock()
+	defer ep.loop.Unlock()
 	p, err := ep.visit("describe", h)
 	var info fabric.PeerInfo
 	if e, _ := ep.av.table.Lookup(h); err == nil && ep.isSelf(e) {
@@ -122,7 +131,7 @@ func (ep *endpoint) PeerInfo(h fabric.Peer) (fabric.PeerInfo, error) {
 	info.Err = p.lost
 	switch l := p.link; {
 	case l != nil && l.up:
-		info.State, info.Path, info.Reason, info.Detail = fabric.LinkUp, l.conn.host.name, l.setup.reason, l.wire.String()
+		info.State, info.Path, info.Reason, info.Detail = fabric.LinkUp, l.conn.host.name, l.setup.reason, l.via.String()
 	case l != nil:
 		info.State = fabric.LinkConnecting
 	case p.lost != nil:

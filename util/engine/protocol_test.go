@@ -9,7 +9,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/credit"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 // This is protocol version 1, as docs/protocol.md gives it. Released programs speak
@@ -74,7 +76,7 @@ func TestVersion1Handshake(t *testing.T) {
 		p.expect(fixedProof)
 		p.say(fixedVerdict)
 		l := p.w.peer.conn.link
-		require.Equal(t, []int{2048, 5}, []int{l.window, l.depth})
+		require.Equal(t, credit.Amounts{2048, 5}, l.granted)
 	})
 	t.Run("acceptor", func(t *testing.T) {
 		r := fixedRig(t, fabric.EndpointConfig{Listen: "192.0.2.1:7", Key: "acceptor", Window: 2048, Depth: 5}, 0xa0)
@@ -90,14 +92,14 @@ func TestVersion1Handshake(t *testing.T) {
 func TestVersion1Numbers(t *testing.T) {
 	require.Equal(t, []handshake.Verdict{0, 1, 2, 3, 4, 5, 6},
 		[]handshake.Verdict{handshake.VerdictWelcome, handshake.VerdictCrossed, handshake.VerdictSlow, handshake.VerdictSecret, handshake.VerdictVersion, handshake.VerdictClosing, handshake.VerdictBusy})
-	require.Equal(t, []error{nil, fabric.ErrCanceled, statusErrors[statusDropped], fabric.ErrBadKey, fabric.ErrOutOfRange, fabric.ErrNoRight, fabric.ErrMisaligned},
+	require.Equal(t, []error{nil, fabric.ErrCanceled, statusErrors[wire.Dropped], fabric.ErrBadKey, fabric.ErrOutOfRange, fabric.ErrNoRight, fabric.ErrMisaligned},
 		statusErrors[:])
 	require.Equal(t, []fabric.AtomicKind{1, 2, 3, 4, 5, 6, 7, 8}, []fabric.AtomicKind{
 		fabric.AtomicAdd, fabric.AtomicMin, fabric.AtomicMax, fabric.AtomicAnd, fabric.AtomicOr, fabric.AtomicXor, fabric.AtomicSwap, fabric.AtomicCompareSwap,
 	})
 	require.Equal(t, []fabric.DataType{1, 2, 3, 4, 5, 6},
 		[]fabric.DataType{fabric.Int32, fabric.Uint32, fabric.Float32, fabric.Int64, fabric.Uint64, fabric.Float64})
-	require.Equal(t, []int{448, 448, 512, 1408, 2432}, []int{eagerCost(0), eagerCost(64), eagerCost(65), eagerCost(1024), eagerCost(1025)})
+	require.Equal(t, []int{448, 448, 512, 1408, 2432}, []int{credit.Cost(0), credit.Cost(64), credit.Cost(65), credit.Cost(1024), credit.Cost(1025)})
 }
 
 // Words of the frames below.
@@ -148,9 +150,9 @@ func TestVersion1Sender(t *testing.T) {
 	require.ErrorIs(t, r.one().Err, fabric.ErrCanceled)
 
 	p.say("07 04 0201 00000000 8003000000000000" + w2 + w0)
-	ln := p.w.peer.conn.link.lane(0x102)
-	require.Equal(t, []int{1 << 16, 8}, []int{ln.bytes, ln.slots})
-	require.True(t, ln.peerFull)
+	f := p.w.peer.conn.link.flow(0x102)
+	require.Equal(t, credit.Amounts{1 << 16, 8}, f.credit.InHand)
+	require.True(t, f.credit.PeerFull)
 }
 
 func TestVersion1Receiver(t *testing.T) {
@@ -227,7 +229,7 @@ func TestVersion1Initiator(t *testing.T) {
 	require.NoError(t, r.one().Err)
 	require.Equal(t, "weft", string(buf))
 
-	p.w.peer.conn.link.mover, region.Device = deviceThatSucceeds{}, "key"
+	p.w.peer.conn.link.via.mover, region.Device = deviceThatSucceeds{}, "key"
 	write.Region = region.Handle()
 	require.NoError(t, r.ep.Write(buf[:2], write))
 	p.say("05 00 0000 00000000" + w0 + w0 + p.expect(fixedTouch))

@@ -5,11 +5,11 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"slices"
-	"sync"
-	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/memory"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 // NewProvider returns a provider over the transports, best first. Each peer is
@@ -23,17 +23,18 @@ func NewProvider(name string, priority int, transports ...Transport) fabric.Prov
 // A world is the engine's only source of time and chance, so that a simulation
 // can replay.
 type world struct {
-	now    func() time.Duration
-	random func([]byte)
+	scheduler progress.Scheduler
+	random    func([]byte)
 }
 
-var (
-	start     = time.Now()
-	realWorld = world{
-		now:    func() time.Duration { return time.Since(start) },
-		random: func(b []byte) { _, _ = rand.Read(b) }, // it cannot fail
-	}
-)
+var realWorld = world{
+	scheduler: progress.Runtime{},
+	random:    func(b []byte) { _, _ = rand.Read(b) }, // it cannot fail
+}
+
+// engineCaps are those that the engine gives to any transport.
+const engineCaps = fabric.Messages | fabric.Tagged | fabric.RMA | fabric.Atomics | fabric.Counters | fabric.MultiRecv |
+	fabric.Requests | fabric.DomainObjects | fabric.SplitCQ | fabric.SendOptions | fabric.OrderedAtomics
 
 type provider struct {
 	fabric.UnsupportedProvider
@@ -104,9 +105,9 @@ func (p *provider) Probe(cfg fabric.DomainConfig) (fabric.Info, error) {
 	info := fabric.Info{
 		Provider: p.name,
 		Priority: p.priority,
-		Caps:     fabric.Messages | fabric.Tagged | fabric.RMA | fabric.Atomics | fabric.Counters | fabric.MultiRecv,
-		Limits:   fabric.Limits{InjectSize: maxInject, Pieces: maxPieces, Channels: maxChannels, AtomicSize: maxAtomic},
-		Atomics:  softwareAtomics,
+		Caps:     engineCaps,
+		Limits:   fabric.Limits{InjectSize: maxInject, Pieces: maxPieces, Channels: wire.MaxChannels, AtomicSize: wire.MaxAtomic},
+		Atomics:  memory.Atomics,
 	}
 	for _, m := range media {
 		if m.err != nil {
@@ -118,7 +119,7 @@ func (p *provider) Probe(cfg fabric.DomainConfig) (fabric.Info, error) {
 		}
 		if m.traits.DeviceAtomics {
 			info.Caps |= fabric.DeviceAtomics
-			info.DeviceAtomics = deviceAtomics
+			info.DeviceAtomics = memory.DeviceAtomics
 		}
 	}
 	return info, nil
@@ -137,58 +138,7 @@ func (p *provider) Open(cfg fabric.DomainConfig) (fabric.Domain, error) {
 	if err != nil {
 		return nil, failure("open "+p.name, err)
 	}
-	return &domain{cfg: cfg, media: media, world: p.world}, nil
-}
-
-type domain struct {
-	fabric.UnsupportedDomain
-	cfg   fabric.DomainConfig
-	media []medium
-	world world
-
-	// mu guards the rest, and who uses each queue and vector. It comes before
-	// a worker's lock.
-	mu        sync.Mutex
-	closed    bool
-	endpoints []*endpoint
-	queues    []*cq
-	vectors   []*addressVector
-}
-
-func without[T comparable](s []T, v T) []T {
-	if i := slices.Index(s, v); i >= 0 {
-		return slices.Delete(s, i, i+1)
-	}
-	return s
-}
-
-func (d *domain) Close() error {
-	d.mu.Lock()
-	again := d.closed
-	d.closed = true
-	endpoints, queues, vectors := slices.Clone(d.endpoints), slices.Clone(d.queues), slices.Clone(d.vectors)
-	d.mu.Unlock()
-	if again {
-		return failure("close domain", fabric.ErrClosed)
-	}
-
-	var errs []error
-	for _, ep := range endpoints {
-		if first, err := ep.close(); first {
-			errs = append(errs, err)
-		}
-	}
-	// These fail only if the caller has closed them meanwhile.
-	for _, q := range queues {
-		_ = q.Close()
-	}
-	for _, av := range vectors {
-		_ = av.Close()
-	}
-	for _, m := range d.media {
-		if m.err == nil {
-			errs = append(errs, m.device.Close())
-		}
-	}
-	return errors.Join(errs...)
+	d := &domain{cfg: cfg, media: media, world: p.world}
+	d.listLoops()
+	return d, nil
 }

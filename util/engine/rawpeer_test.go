@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 // A rig is one endpoint on a simNet, whose peers the test plays by hand.
@@ -43,7 +44,7 @@ func (r *rig) run() {
 	for before := ^r.net.events; before != r.net.events; {
 		before = r.net.events
 		var into [16]fabric.Completion
-		r.cq.lookNext()
+		r.ep.loop.PollFullyNext()
 		n, err := r.cq.Read(into[:])
 		check(err)
 		r.done = append(r.done, into[:n]...)
@@ -211,9 +212,9 @@ func (p *rawPeer) challenge(hello []byte, secret [16]byte, realm []byte) {
 	p.write(m, rawMAC(secret, "weft acceptor ", hello, m))
 }
 
-func rawFrame(kind frameKind, flags uint8, channel uint16, a, b, c uint64, payload ...[]byte) []byte {
+func rawFrame(kind wire.Kind, flags wire.Flags, channel uint16, a, b, c uint64, payload ...[]byte) []byte {
 	body := slices.Concat(payload...)
-	f := le.AppendUint32(le.AppendUint16([]byte{byte(kind), flags}, channel), uint32(len(body)))
+	f := le.AppendUint32(le.AppendUint16([]byte{byte(kind), byte(flags)}, channel), uint32(len(body)))
 	return slices.Concat(f, words(a, b, c), body)
 }
 
@@ -230,6 +231,6 @@ func (p *rawPeer) sender() fabric.Peer {
 	// A fuzzed peer may have left messages, but not with a tag that it cannot know.
 	tag := rand.Uint64()
 	check(p.rig.ep.Recv(nil, fabric.RecvOp{Tag: tag}))
-	p.write(rawFrame(frameEager, 0, 0, tag, 0, 0))
+	p.write(rawFrame(wire.KindEager, 0, 0, tag, 0, 0))
 	return p.rig.one().Peer
 }

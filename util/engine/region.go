@@ -3,73 +3,109 @@ package engine
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/container"
+	"github.com/weft-fabric/weft/util/engine/internal/memory"
 )
 
 const allRights = fabric.RemoteRead | fabric.RemoteWrite | fabric.RemoteAtomic | fabric.RemoteDeviceAtomic
 
-// A region is memory that peers may reach.
+// regionInfo is what serving an access needs to know of its region.
+type regionInfo struct {
+	counter counter
+	context uint64
+}
+
+// A region is memory that peers may reach through one endpoint.
 type region struct {
 	fabric.UnsupportedRegion
-	ep      *endpoint
-	buf     []byte
-	key     uint64
-	access  fabric.Access
-	counter *counter
-	context uint64
-	device  Registration
-	handle  fabric.Handle
-	users   int // requests that are being served from it
+	ep         *endpoint
+	mem        memory.Region[regionInfo]
+	device     Registration
+	handle     fabric.Handle
+	inEndpoint container.Node[region]
 }
 
-func (ep *endpoint) Register(buf []byte, cfg fabric.RegionConfig) (fabric.Region, error) {
-	if cfg.Access != 0 {
-		return ep.registerRemote(buf, cfg)
+// publish puts memory in the domain's table, and returns the handle for it. The
+// counter has been checked.
+func (d *domain) publish(mem *memory.Region[regionInfo], cfg fabric.RegionConfig, device Registration) fabric.Handle {
+	mem.Access, mem.Info.context = cfg.Access, cfg.Context
+	if cfg.Counter != nil {
+		mem.Info.counter = cfg.Counter.(counter)
 	}
-	ep.w.lock()
-	r, err := ep.registerLocal(buf, cfg.Counter)
-	ep.w.unlock()
+	d.regions.Add(mem, d.world.random)
+	parts := fabric.HandleParts{Key: mem.Key(), Len: uint64(len(mem.Buf)), Access: cfg.Access, Counted: cfg.Counter != nil}
+	if device != nil {
+		parts.Device = string(device.Key())
+	}
+	return parts.Handle()
+}
+
+// checkRights checks those of a region, which a device may or may not be able to serve.
+func checkRights(buf []byte, access fabric.Access, deviceAtomics bool) error {
+	onDevice := access&fabric.RemoteDeviceAtomic != 0
+	switch {
+	case access&^allRights != 0:
+		return invalid("unknown rights %#x", uint8(access&^allRights))
+	case onDevice && access&fabric.RemoteAtomic != 0:
+		return invalid("RemoteAtomic and RemoteDeviceAtomic exclude each other")
+	case onDevice && !deviceAtomics:
+		return fmt.Errorf("%w: device atomics need a provider that has them, and a region of one endpoint; use RemoteAtomic", fabric.ErrNotSupported)
+	case onDevice && len(buf) > 0 && !memory.Aligned(buf, deviceWord):
+		return invalid("a region for device atomics must start at a multiple of %d", deviceWord)
+	}
+	return nil
+}
+
+func (ep *endpoint) Register(buf []byte, cfg fabric.RegionConfig) (r fabric.Region, err error) {
+	if cfg.Access != 0 {
+		r, err = ep.registerRemote(buf, cfg)
+	} else {
+		ep.loop.Lock()
+		r, err = ep.registerLocal(buf, cfg.Counter)
+		ep.loop.Unlock()
+	}
 	if err != nil {
 		return nil, failure("register", err)
 	}
 	return r, nil
 }
 
-func (ep *endpoint) registerRemote(buf []byte, cfg fabric.RegionConfig) (fabric.Region, error) {
+func (ep *endpoint) registerRemote(buf []byte, cfg fabric.RegionConfig) (*region, error) {
 	ep.registering.RLock()
 	defer ep.registering.RUnlock()
-	r := &region{ep: ep, buf: buf, access: cfg.Access, context: cfg.Context}
-	err := r.check()
-	if err == nil {
-		r.device, err = ep.tellDevice(buf, r.access)
+	if ep.portsClosed {
+		return nil, fabric.ErrClosed
 	}
-	if err == nil {
-		if err = r.publish(cfg.Counter); err != nil {
-			err = errors.Join(err, deregister(r.device))
-		}
+	if err := checkRights(buf, cfg.Access, ep.registrar != nil && ep.registrar.traits.DeviceAtomics); err != nil {
+		return nil, err
 	}
+	device, err := ep.tellDevice(buf, cfg.Access)
 	if err != nil {
-		return nil, failure("register", err)
+		return nil, err
+	}
+	r := &region{ep: ep, device: device}
+	r.mem.Buf, r.mem.Scope, r.inEndpoint.Owner = buf, ep.scope, r
+	if err := ep.addRegion(r, cfg); err != nil {
+		return nil, errors.Join(err, deregister(device))
 	}
 	return r, nil
 }
 
-func (r *region) check() error {
-	ep := r.ep
-	onDevice := r.access&fabric.RemoteDeviceAtomic != 0
-	switch {
-	case ep.portsClosed:
+func (ep *endpoint) addRegion(r *region, cfg fabric.RegionConfig) error {
+	ep.loop.Lock()
+	defer ep.loop.Unlock()
+	if ep.closing {
 		return fabric.ErrClosed
-	case r.access&^allRights != 0:
-		return invalid("unknown rights %#x", uint8(r.access&^allRights))
-	case onDevice && r.access&fabric.RemoteAtomic != 0:
-		return invalid("RemoteAtomic and RemoteDeviceAtomic exclude each other")
-	case onDevice && (ep.registrar == nil || !ep.registrar.traits.DeviceAtomics):
-		return fmt.Errorf("%w: this provider has no device atomics; use RemoteAtomic", fabric.ErrNotSupported)
-	case onDevice && len(r.buf) > 0 && !aligned(r.buf, 8):
-		return invalid("a region for device atomics must start at a multiple of 8")
 	}
+	if err := ep.checkCounter(cfg.Counter); err != nil {
+		return err
+	}
+	r.handle = ep.dom.publish(&r.mem, cfg, r.device)
+	ep.regions.Push(&r.inEndpoint)
+	ep.stats.Regions++
 	return nil
 }
 
@@ -98,44 +134,17 @@ func deregister(device Registration) error {
 	return device.Close()
 }
 
-func (r *region) publish(c fabric.Counter) (err error) {
-	ep := r.ep
-	ep.w.lock()
-	defer ep.w.unlock()
-	if ep.closing {
-		return fabric.ErrClosed
-	}
-	if r.counter, err = ep.ownCounter(c); err != nil {
-		return err
-	}
-	for r.key == 0 || ep.regions[r.key] != nil {
-		var random [8]byte
-		ep.dom.world.random(random[:])
-		r.key = le.Uint64(random[:])
-	}
-	ep.regions[r.key] = r
-	parts := fabric.HandleParts{Key: r.key, Len: uint64(len(r.buf)), Access: r.access, Counted: r.counter != nil}
-	if r.device != nil {
-		parts.Device = string(r.device.Key())
-	}
-	r.handle = parts.Handle()
-	return nil
-}
-
 func (r *region) Handle() fabric.Handle { return r.handle }
 
 func (r *region) Close() error {
 	ep := r.ep
 	ep.registering.RLock()
 	defer ep.registering.RUnlock()
-	ep.w.lock()
-	open := ep.regions[r.key] == r
-	if open {
-		r.revoke()
-	}
-	ep.w.leave()
+	ep.loop.Lock()
+	wasOpen := r.revoke()
+	ep.loop.Unlock()
 	err := fabric.ErrClosed
-	if open {
+	if wasOpen {
 		err = deregister(r.device)
 	}
 	if err != nil {
@@ -144,22 +153,71 @@ func (r *region) Close() error {
 	return nil
 }
 
-func (r *region) revoke() {
-	delete(r.ep.regions, r.key)
-	if r.users == 0 {
-		return
+func (r *region) revoke() (wasOpen bool) {
+	ep := r.ep
+	if !ep.dom.regions.Remove(&r.mem) {
+		return false
 	}
-	for _, o := range r.ep.ops.matching(func(o *op) bool { return o.isRare && o.rare.region == r }) {
-		o.link.cutOff(o)
+	ep.regions.Remove(&r.inEndpoint)
+	ep.stats.Regions--
+	if r.mem.Pinned() {
+		ep.cutOff(&r.mem)
 	}
+	return true
 }
 
-// revokeAll returns the regions, which their device still knows.
+// revokeAll returns the endpoint's regions, which their device still knows.
 func (ep *endpoint) revokeAll() []*region {
-	var regions []*region
-	for _, key := range sortedKeys(ep.regions) {
-		regions = append(regions, ep.regions[key])
-		ep.regions[key].revoke()
+	regions := slices.Collect(ep.regions.All())
+	for _, r := range regions {
+		r.revoke()
 	}
 	return regions
+}
+
+// A domainRegion is memory that peers may reach through any endpoint of a domain.
+// A device's key is good for one port only, so it has none, and is served in frames.
+type domainRegion struct {
+	fabric.UnsupportedRegion
+	dom    *domain
+	mem    memory.Region[regionInfo]
+	handle fabric.Handle
+}
+
+func (d *domain) Register(buf []byte, cfg fabric.RegionConfig) (fabric.Region, error) {
+	err := checkRights(buf, cfg.Access, false)
+	switch c, ok := cfg.Counter.(*domainCounter); {
+	case d.loops.Load().closed:
+		err = fabric.ErrClosed
+	case err != nil || cfg.Counter == nil:
+	case !ok || c.dom != d:
+		err = invalid("the Counter of a domain's region must be that domain's")
+	default:
+		err = c.serve(nil)
+	}
+	if err != nil {
+		return nil, failure("register", err)
+	}
+	r := &domainRegion{dom: d}
+	r.mem.Buf, r.mem.Scope = buf, memory.Everywhere
+	if handle := d.publish(&r.mem, cfg, nil); cfg.Access != 0 {
+		r.handle = handle
+	}
+	return r, nil
+}
+
+func (r *domainRegion) Handle() fabric.Handle { return r.handle }
+
+func (r *domainRegion) Close() error {
+	if !r.dom.regions.Remove(&r.mem) || r.dom.loops.Load().closed {
+		return failure("close region", fabric.ErrClosed)
+	}
+	if r.mem.Pinned() {
+		for _, ep := range r.dom.openEndpoints() {
+			ep.loop.Lock()
+			ep.cutOff(&r.mem)
+			ep.loop.Unlock()
+		}
+	}
+	return nil
 }

@@ -1,9 +1,11 @@
 package engine
 
 import (
-	"math"
+	"errors"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/credit"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 // A large message is announced, and moves once a receive has matched it. The
@@ -12,164 +14,174 @@ import (
 // offerLimit is the size below which setting up a pull never pays.
 const offerLimit = 4096
 
+// statusErrors are the errors that a done frame stands for.
+var statusErrors = [...]error{
+	wire.Canceled:   fabric.ErrCanceled,
+	wire.Dropped:    lost(errors.New("it closed the endpoint or the channel without receiving the message")),
+	wire.BadKey:     fabric.ErrBadKey,
+	wire.OutOfRange: fabric.ErrOutOfRange,
+	wire.NoRight:    fabric.ErrNoRight,
+	wire.Misaligned: fabric.ErrMisaligned,
+}
+
 // announce queues a message without its payload, if that is how it has to go and
 // there is credit.
-func (ln *lane) announce(o *op) bool {
-	l := ln.link
-	if ln.slots == 0 || o.size <= l.eagerLimit && !ln.peerFull {
+func (f *flow) announce(o *operation) bool {
+	l := f.link
+	if !f.credit.Has(credit.Slots, 1) || o.size <= l.eagerLimit && !f.credit.PeerFull {
 		return false
 	}
-	ln.slots--
-	var key []byte
-	if l.offerer != nil && o.size > offerLimit {
-		r := o.more()
-		if key = l.offerer.Offer(o.pieces, r.keyBuf[:0]); len(key) > MaxKey {
-			l.offerer.Retract(key)
-			key = nil
-		}
-		r.key = key
-	}
-	l.control(header{
-		kind: frameAnnounce, flags: o.matchFlags(), channel: ln.number,
-		length: uint32(8 + len(key)), a: o.tag, b: o.data, c: o.id,
-	})
-	b := l.reserve(8 + len(key))
-	le.PutUint64(b, uint64(o.size))
-	copy(b[8:], key)
-	o.enlist(&l.active, opAnnounced)
+	f.credit.Spend(credit.Slots, 1)
+	key := l.offer(o)
+	h := wire.Announce(messageFlags(o.flags), f.number, key, o.tag, o.data, o.wireID())
+	wire.PutAnnouncement(l.queueControl(h), o.size, key)
+	o.enter(&l.active, opAnnounced)
 	l.ep.stats.Rendezvous++
 	return true
 }
 
-func (l *link) retract(o *op) {
+// offer lets the peer pull a message, and returns the key for that, or nil.
+func (l *link) offer(o *operation) []byte {
+	if l.via.offerer == nil || o.size <= offerLimit {
+		return nil
+	}
+	key := l.via.offerer.Offer(o.pieces, o.more().keyBuf[:0])
+	if len(key) > MaxKey {
+		l.via.offerer.Retract(key)
+		return nil
+	}
+	o.extra.offer = key
+	return key
+}
+
+func (o *operation) offered() bool { return o.hasExtra && len(o.extra.offer) > 0 }
+
+func (l *link) retract(o *operation) {
 	if o.offered() {
 		if l.err == nil { // or else Close has made it void
-			l.offerer.Retract(o.rare.key)
+			l.via.offerer.Retract(o.extra.offer)
 		}
-		o.rare.key = nil
+		o.extra.offer = nil
 	}
 }
 
-func (o *op) offered() bool { return o.isRare && len(o.rare.key) > 0 }
-
-func (l *link) announceArrives(h *header, body []byte) {
-	ln := l.lane(h.channel)
-	if len(body) < 8 || len(body) > 8+MaxKey {
+func (l *link) onAnnounce(h wire.Header, body []byte) {
+	f := l.flow(h.Channel())
+	size, key, ok := wire.ParseAnnouncement(body)
+	if !ok {
 		l.violate("a malformed announcement")
 		return
 	}
-	size, key := le.Uint64(body), body[8:]
-	if size > math.MaxInt || !ln.affords(forSlots, 1, l.ep.cfg.Depth) {
+	if !f.account.Affords(credit.Slots, 1) {
 		l.violate("an announcement beyond its credit")
 		return
 	}
-	m := ln.space.matcher(h.flags&flagUntagged != 0)
-	if o := l.receiveFor(m, h, int(size)); o != nil {
-		l.retrieve(o, h.c, key)
+	if o := f.matchReceive(h, size); o != nil {
+		l.retrieve(o, h.ID(), key)
 	} else if l.ep.closing {
-		l.done(h.c, statusDropped)
+		l.reply(wire.Done(h.ID(), wire.Dropped))
 	} else {
 		var kept []byte
 		if len(key) > 0 {
-			kept = append(l.w.pool.get(len(key))[:0], key...)
+			kept = append(l.loop.Buffers.Get(len(key))[:0], key...)
 		}
-		ln.store(m, h, int(size), kept)
+		f.store(h, size, kept)
 		return
 	}
-	ln.refund(forSlots, 1)
+	f.account.RefundSlot()
 }
 
 // retrieve gets the payload of an announced message that o has matched.
-func (l *link) retrieve(o *op, remote uint64, key []byte) {
-	o.remote, o.want = remote, min(o.size, o.room)
+func (l *link) retrieve(o *operation, remote uint64, key []byte) {
+	o.link, o.remote, o.want = l, remote, min(o.size, o.room)
 	switch {
 	case o.want == 0:
 		l.retrieved(o)
-	case len(key) > 0 && l.mover != nil:
+	case len(key) > 0 && l.via.mover != nil:
 		o.trim(o.want)
-		r := o.more()
-		l.move(o, Transfer{Kind: Pull, Key: append(r.keyBuf[:0], key...), Local: o.pieces, Len: o.want})
+		l.move(o, Transfer{Kind: Pull, Key: append(o.more().keyBuf[:0], key...), Local: o.pieces, Len: o.want})
 	default:
 		l.fetch(o)
 	}
 }
 
 // retrieved ends a receive whose sender cannot know that by itself.
-func (l *link) retrieved(o *op) {
-	l.done(o.remote, statusOK)
+func (l *link) retrieved(o *operation) {
+	l.reply(wire.Done(o.remote, wire.OK))
 	o.moved = o.want
-	l.ep.finishRecv(o, nil)
+	o.complete(nil)
 }
 
-func (l *link) fetch(o *op) {
-	l.reply(header{kind: frameFetch, a: o.id, b: uint64(o.want), c: o.remote})
-	o.enlist(&l.active, opFetching)
+func (l *link) fetch(o *operation) {
+	l.reply(wire.Fetch(o.remote, o.wireID(), o.want))
+	o.enter(&l.active, opFetching)
 }
 
-// ownOp returns the caller's op that a frame names, if it is in that state.
-func (l *link) ownOp(id uint64, state opState) *op {
-	if o := l.ep.ops.byID(id); o != nil && o.link == l && o.ch != nil && o.state == state {
+// named returns the operation of this link that a frame names, or nil.
+func (l *link) named(h wire.Header) *operation {
+	if o := l.ep.ids.Find(h.ID()); o != nil && o.link == l {
 		return o
 	}
 	return nil
 }
 
-func (l *link) fetchArrives(h *header) {
-	o := l.ownOp(h.c, opAnnounced)
-	if o == nil || h.b == 0 || h.b > uint64(o.size) {
+func (l *link) onFetch(h wire.Header) {
+	o := l.named(h)
+	if o == nil || o.state != opAnnounced || h.Wanted() == 0 || h.Wanted() > uint64(o.size) {
 		l.violate("a request for a message that was not announced")
 		return
 	}
 	l.retract(o)
-	o.remote, o.want = h.a, int(h.b)
+	o.remote, o.want = h.ReplyID(), int(h.Wanted())
 	l.stream(o)
 }
 
-func (l *link) dataArrives(h *header) {
-	o := l.ownOp(h.c, opFetching)
-	if o == nil || h.length == 0 || int(h.length) > o.want-o.moved {
+func (l *link) onData(h wire.Header) {
+	o := l.named(h)
+	if o == nil || o.state != opFetching || h.Length() == 0 || h.Length() > o.want-o.moved {
 		l.violate("data that was not asked for")
 		return
 	}
-	l.in.expect(o, int(h.length), int(h.length))
+	l.expect(h, o, h.Length())
 }
 
-func (l *link) dataLanded(h *header, o *op) {
-	if h.flags&flagAck != 0 && o.moved == o.want && o.kind == fabric.OpRecv {
-		l.done(o.remote, statusOK)
+func (l *link) onDataEnd(h wire.Header, o *operation) {
+	if o.moved < o.want {
+		return
 	}
-	if o.moved == o.want {
-		l.ep.finish(o, nil)
+	if h.Has(wire.Ack) && o.kind == fabric.OpRecv {
+		l.reply(wire.Done(o.remote, wire.OK))
 	}
+	o.complete(nil)
 }
 
-func (l *link) done(id uint64, s status) { l.reply(header{kind: frameDone, a: uint64(s), c: id}) }
-
-func (l *link) doneArrives(h *header) {
-	o := l.ep.ops.byID(h.c)
-	if o == nil || o.link != l || o.lane == nil || h.a >= uint64(len(statusErrors)) ||
-		o.state != opAnnounced && o.state != opAwaiting && (o.state != opFetching || status(h.a) == statusOK) {
+func (l *link) onDone(h wire.Header) {
+	o := l.named(h)
+	status, known := h.Status()
+	if o == nil || o.flow == nil || !known ||
+		o.state != opAnnounced && o.state != opAwaiting && (o.state != opFetching || status == wire.OK) {
 		l.violate("an answer to nothing")
 		return
 	}
-	l.finishOutbound(o, statusErrors[h.a])
+	o.complete(statusErrors[status])
 }
 
-// withdrawArrives takes back an announcement, unless it has been matched or claimed.
-func (l *link) withdrawArrives(h *header) {
-	m := l.lane(h.channel).space.matcher(h.flags&flagUntagged != 0)
-	messages := m.waiting.find(key{tag: h.a, from: uint64(l.from)})
-	if messages == nil {
-		return
-	}
-	// From both ends, since many cancels come in the order of posting or its reverse.
-	for a, b := messages.head, messages.tail; a != nil; a, b = a.next, b.prev {
-		for _, msg := range [...]*message{a.owner, b.owner} {
-			if msg.announced && msg.remote == h.c && msg.lane.link == l {
-				l.done(h.c, statusCanceled)
-				l.ep.discard(msg)
-				return
-			}
+// onWithdraw takes back an announcement, unless it has been matched or claimed.
+// Only now are the link's messages put under their ids, from where the last
+// withdrawal left off.
+func (l *link) onWithdraw(h wire.Header) {
+	for m := range l.peer.messages.Backward() {
+		if m.flow.link != l || m.indexed {
+			break
 		}
+		l.ep.searchSteps++
+		m.indexed = true
+		if m.announced() {
+			l.in.announced.Add(m.header.ID(), &m.inAnnounced)
+		}
+	}
+	if m := l.in.announced.First(h.ID()); m != nil && m.queue != nil {
+		l.reply(wire.Done(h.ID(), wire.Canceled))
+		l.ep.discard(m)
 	}
 }

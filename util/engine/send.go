@@ -1,188 +1,178 @@
 package engine
 
-import "github.com/weft-fabric/weft/fabric"
-
-const (
-	plainFlags = fabric.Untagged | fabric.Quiet | fabric.Inject | fabric.NotifyReady
-	sendFlags  = plainFlags | fabric.Delivered | fabric.More | fabric.Fence
+import (
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/short"
+	"github.com/weft-fabric/weft/util/engine/internal/credit"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
-// A promoted method would copy the SendOp once more.
+// A message going down. If it can leave now, trySend sends it and no record is
+// made. Otherwise it is an operation in its flow, until startEager or announce
+// puts it in the link's output.
+
+const (
+	// shortcutFlags are those that trySend can honour.
+	shortcutFlags = postFlags | fabric.Untagged | fabric.Inject | fabric.WithData
+	sendFlags     = shortcutFlags | fabric.Delivered | fabric.More | fabric.Fence
+
+	gatherSize = 256 // the largest inject that joins a burst with no operation
+)
+
+// Send is written twice, since a promoted method would copy the SendOp once more.
 
 func (ep *endpoint) Send(buf []byte, s fabric.SendOp) error {
-	ep.w.lock()
-	return ep.injectTiny(buf, &s)
+	ep.loop.Lock()
+	err := ep.send(buf, &s)
+	ep.loop.Unlock()
+	return err
 }
 
 func (ch *openChannel) Send(buf []byte, s fabric.SendOp) error {
-	ch.w.lock()
-	return ch.injectTiny(buf, &s)
+	ch.loop.Lock()
+	err := ch.send(buf, &s)
+	ch.loop.Unlock()
+	return err
 }
 
-// A send takes the first of three paths that fits it: injectTiny, sendStraight or
-// sendQueued. Whichever ends it releases the lock.
-
-// injectTiny is for the least of messages, on a link with nothing pending.
-func (ch *channel) injectTiny(buf []byte, s *fabric.SendOp) error {
-	const cost = messageOverhead + smallestBuffer
-	ep, l := ch.ep, ch.recent
-	if l == nil || l.from != s.To || !l.ready {
-		l = ep.linked(s.To)
-		ch.recent = l
-	}
-	if l == nil || s.Flags != fabric.Inject || s.Counter != nil || len(s.Rest) != 0 || len(buf) > l.tinyLimit || ch.shut {
-		return ch.sendStraight(buf, s)
-	}
-	ln, w := l.recent, ch.w
-	if ln.number != ch.number || ln.bytes < cost || l.pending != 0 || !l.ready || ln.rider() != 0 {
-		return ch.sendStraight(buf, s)
-	}
-	first := firstWord(frameEager, 0, ch.number, uint32(len(buf)))
-	switch {
-	case l.canJoin(len(buf)):
-		l.join(ch, first, 0, buf, s)
-	case l.sentEpoch != w.epoch && l.out.queued == l.out.sent && l.framer != nil && l.framer.SendFrame(first, s.Tag, s.Data, 0, buf):
-		l.sentEpoch = w.epoch
-	default:
-		return ch.sendStraight(buf, s)
-	}
-	ln.bytes -= cost
-	ep.stats.Sends++
-	ep.stats.BytesSent += uint64(len(buf))
-	if w.chores {
-		w.settle()
-	}
-	w.unlock()
-	return nil
-}
-
-// sendStraight is for a small message with nothing ahead of it, which needs no op.
-func (ch *channel) sendStraight(buf []byte, s *fabric.SendOp) error {
-	w, ep := ch.w, ch.ep
-	l := ep.linked(s.To)
-	if l == nil || ch.shut || s.Flags&^plainFlags != 0 || s.Counter != nil || len(s.Rest) > 0 {
-		return ch.sendQueued(buf, s)
-	}
-	ln, cost := l.lane(ch.number), eagerCost(len(buf))
-	if !l.ready || len(buf) > l.eagerLimit || cost > ln.bytes ||
-		ln.pending > 0 && (!ln.queue.empty() || !ln.fenced.empty() || ln.pending >= ep.cfg.SendQueue) ||
-		s.Flags&fabric.Inject != 0 && len(buf) > maxInject || s.Flags&fabric.Untagged != 0 && s.Tag != 0 ||
-		s.Flags&(fabric.Quiet|fabric.Inject) == 0 && ch.crowded() {
-		return ch.sendQueued(buf, s)
-	}
-
-	first := firstWord(frameEager, uint8(s.Flags&fabric.Untagged), ch.number, uint32(len(buf)))
-	rider := ln.rider()
-	if l.sentEpoch == w.epoch && s.Flags&fabric.Inject != 0 && len(buf) <= gatherSize && l.gathers() {
-		l.gather(ch, first, uint64(rider), buf, s)
-	} else if l.out.queued != l.out.sent || l.coalesce && l.inBurst() {
-		return ch.sendQueued(buf, s)
-	} else if l.framer != nil && l.framer.SendFrame(first, s.Tag, s.Data, uint64(rider), buf) {
-		l.sentEpoch = w.epoch
-	} else {
-		putHeader(w.scratch[:], first, s.Tag, s.Data, uint64(rider))
-		if n := l.sendScratch(buf); n < headerSize+len(buf) {
-			ch.sendRest(ln, buf, s, n)
-			w.leave()
-			return nil
+func (ch *channel) send(buf []byte, s *fabric.SendOp) error {
+	mayShortcut := true
+	if s.Flags&^fabric.Inject != 0 || len(buf) > maxInject || len(s.Rest) != 0 || s.Counter != nil || !ch.takes(s.Request) {
+		if err := ch.checkSend(buf, s); err != nil {
+			return refusal(fabric.OpSend, s.To, err)
 		}
+		mayShortcut = s.Flags&^shortcutFlags == 0 && len(s.Rest) == 0 && s.Counter == nil
 	}
-	ln.accounts[forBytes].owed -= rider
-	ln.bytes -= cost
-	ep.stats.Sends++
-	ep.stats.BytesSent += uint64(len(buf))
-	if s.Flags&(fabric.Quiet|fabric.Inject) == 0 {
-		c := ch.completion()
-		c.Context, c.Peer, c.Tag, c.Data = s.Context, s.To, s.Tag, s.Data
-		c.Len, c.Size, c.Offset, c.Op, c.Err = len(buf), len(buf), 0, fabric.OpSend, nil
+	if l := ch.ep.linkOf(s.To); l != nil && mayShortcut && l.flow(ch.number).trySend(ch, buf, s) {
+		return nil
 	}
-	if w.chores {
-		w.settle()
-	}
-	w.unlock()
-	return nil
+	return ch.queueSend(buf, s)
 }
 
-// sendScratch sends the header that is in the worker's scratch, and a payload.
-func (l *link) sendScratch(buf []byte) (n int) {
-	w := l.w
-	if len(buf) <= l.copyLimit {
-		w.pieces[0] = w.pieces[0][:headerSize+copy(w.scratch[headerSize:], buf)]
-		n = l.wire.Send(w.pieces[:1])
-	} else {
-		w.pieces[0], w.pieces[1] = w.pieces[0][:headerSize], buf
-		n = l.wire.Send(w.pieces[:])
-		w.pieces[1] = nil
-	}
-	if l.sentEpoch = w.epoch; l.coalesce {
-		l.noteSend()
-	}
-	return n
+func sendPost(buf []byte, s *fabric.SendOp) *post {
+	return &post{fabric.OpSend, s.To, s.Context, s.Flags, s.Counter, s.Request, buf, s.Rest}
 }
 
-// The straight path relies on this.
-var _ = [1]struct{}{}[fabric.Untagged^flagUntagged]
-
-// sendRest queues the frame of which the transport took only n bytes.
-func (ch *channel) sendRest(ln *lane, buf []byte, s *fabric.SendOp, n int) {
-	o := ch.newOp(fabric.OpSend, s.Context, s.Flags)
-	o.size = len(buf)
-	o.addBuffer(buf)
-	ln.join(o)
-	o.accept(s)
-	ln.sendEager(o) // the same bytes again
-	ln.link.out.seal()
-	ln.link.sent(n)
-	ln.link.block()
-}
-
-// sendQueued is for any message.
-func (ch *channel) sendQueued(buf []byte, s *fabric.SendOp) error {
-	var o *op
-	err := checkUntagged(s.Flags, s.Tag)
-	if err == nil {
-		o, err = ch.outbound(&request{fabric.OpSend, s.Flags, sendFlags, s.Counter, buf, s.Rest}, s.To, s.Context)
+func (ch *channel) checkSend(buf []byte, s *fabric.SendOp) error {
+	if err := checkUntagged(s.Flags, s.Tag); err != nil {
+		return err
 	}
-	if err == nil {
-		o.accept(s)
-		o.lane.submit(o)
-	}
-	ch.w.leave()
-	return refuse(fabric.OpSend, s.To, err)
+	return ch.check(sendPost(buf, s), sendFlags)
 }
 
-func checkUntagged(flags fabric.Flags, tagBits uint64) error {
-	if flags&fabric.Untagged != 0 && tagBits != 0 {
-		return invalid("an Untagged operation has a Tag or an Ignore mask; want 0")
-	}
-	return nil
-}
-
-func (o *op) accept(s *fabric.SendOp) {
-	o.tag, o.data = s.Tag, s.Data
-	stats := &o.ch.ep.stats
-	stats.Sends++
-	stats.BytesSent += uint64(o.size)
-}
-
-func (o *op) matchFlags() uint8 { return uint8(o.flags & fabric.Untagged) }
-
-// sendEager queues a message with its payload, if it is small and has credit.
-func (ln *lane) sendEager(o *op) bool {
-	l, cost := ln.link, eagerCost(o.size)
-	if o.size > l.eagerLimit || cost > ln.bytes {
+// trySend is the shortcut. It sends a small message that has credit and nothing
+// ahead of it, or adds a small inject to a burst. It reports false if it did neither.
+func (f *flow) trySend(ch *channel, buf []byte, s *fabric.SendOp) bool {
+	l, cost := f.link, credit.Cost(len(buf))
+	out := &l.out
+	if len(buf) > out.shortcutLimit || !f.credit.Has(credit.Bytes, cost) || f.pending != 0 && f.backedUp() {
 		return false
 	}
-	ln.bytes -= cost
-	h := header{kind: frameEager, flags: o.matchFlags(), channel: ln.number, length: uint32(o.size), a: o.tag, b: o.data}
-	if o.flags&fabric.Delivered != 0 {
-		h.flags, h.c = h.flags|flagAck, o.id
-	} else {
-		h.c = uint64(ln.rider())
-		ln.accounts[forBytes].owed -= int(h.c)
+	req, quiet := ch.audience(s.Flags, s.Request)
+	piggyback := f.account.Piggyback()
+	h := wire.Eager(messageFlags(s.Flags), f.number, len(buf), s.Tag, s.Data, uint64(piggyback))
+
+	switch {
+	case quiet && s.Flags&fabric.Inject != 0 && len(buf) <= gatherSize && (out.Deferred() || out.burst.Follows(l.loop.Polls())):
+		l.loop.DeferFlush(&out.Output)
+		frame := out.Reserve(wire.HeaderSize + len(buf))
+		h.Put(frame)
+		l.noteInject(ch, s, len(buf))
+		short.Copy(frame[wire.HeaderSize:], buf)
+		if out.burst.Enough(out.Len()) {
+			l.loop.FlushSoon(&out.Output)
+		}
+	case out.Len() > 0 || out.burst.Costly() && l.InBurst() || req == nil && !quiet && ch.sendCQ.full():
+		return false
+	case !l.sendNow(h, buf):
+		return false
+	case !quiet:
+		c := ch.completion(req, ch.sendCQ, nil)
+		c.Context, c.Peer, c.Tag, c.Data = s.Context, s.To, s.Tag, s.Data
+		c.Len, c.Size, c.Offset, c.Op, c.HasData = len(buf), len(buf), 0, fabric.OpSend, false
 	}
-	l.control(h)
-	l.payload(o, o.size)
-	l.leaving(o)
+	f.credit.Spend(credit.Bytes, cost)
+	f.account.Paid(piggyback)
+	ch.ep.countSend(len(buf))
 	return true
+}
+
+// sendNow hands one frame to the transport, past the empty output. If that takes
+// only a part, the same frame must be queued next.
+func (l *link) sendNow(h wire.Header, payload []byte) bool {
+	out := &l.out
+	if first, a, b, c := h.Words(); l.via.framer != nil && l.via.framer.SendFrame(first, a, b, c, payload) {
+		out.burst.Sent(l.loop.Polls())
+		return true
+	}
+	lone := &l.ep.lone
+	h.Put(lone.frame[:])
+	pieces := append(lone.pieces[:0], lone.frame[:wire.HeaderSize])
+	if len(payload) <= out.joinLimit {
+		pieces[0] = append(pieces[0], payload...)
+	} else {
+		pieces = append(pieces, payload)
+	}
+	n := l.via.Send(pieces)
+	lone.pieces[1] = nil
+	out.burst.Sent(l.loop.Polls())
+	if n < wire.HeaderSize+len(payload) {
+		out.Skip(n)
+		l.block()
+		return false
+	}
+	return true
+}
+
+// A loneFrame is where sendNow builds what it sends.
+type loneFrame struct {
+	frame  [wire.HeaderSize + maxInject]byte
+	pieces [2][]byte
+}
+
+// queueSend makes an operation of a send that has been checked.
+func (ch *channel) queueSend(buf []byte, s *fabric.SendOp) error {
+	o, err := ch.newOutbound(sendPost(buf, s))
+	if err != nil {
+		return refusal(fabric.OpSend, s.To, err)
+	}
+	o.tag, o.data = s.Tag, s.Data
+	ch.ep.countSend(o.size)
+	o.flow.submit(o)
+	return nil
+}
+
+// startEager queues a message with its payload, if it is small and has credit.
+func (f *flow) startEager(o *operation) bool {
+	l, cost := f.link, credit.Cost(o.size)
+	if o.size > l.eagerLimit || !f.credit.Has(credit.Bytes, cost) {
+		return false
+	}
+	f.credit.Spend(credit.Bytes, cost)
+	if flags := messageFlags(o.flags); o.flags&fabric.Delivered != 0 {
+		l.queueFrame(wire.Eager(flags|wire.Ack, f.number, o.size, o.tag, o.data, o.wireID()))
+	} else {
+		piggyback := f.account.Piggyback()
+		f.account.Paid(piggyback)
+		l.queueFrame(wire.Eager(flags, f.number, o.size, o.tag, o.data, uint64(piggyback)))
+	}
+	l.queuePayload(o, o.size)
+	l.awaitSent(o)
+	return true
+}
+
+func (ep *endpoint) countSend(size int) {
+	ep.stats.Sends++
+	ep.stats.BytesSent += uint64(size)
+}
+
+// messageFlags are the flags of a send that its receiver needs.
+func messageFlags(flags fabric.Flags) (onWire wire.Flags) {
+	if flags&fabric.Untagged != 0 {
+		onWire |= wire.Untagged
+	}
+	if flags&fabric.WithData != 0 {
+		onWire |= wire.WithData
+	}
+	return onWire
 }

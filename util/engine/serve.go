@@ -1,219 +1,221 @@
 package engine
 
 import (
-	"math"
-	"slices"
-
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/container"
+	"github.com/weft-fabric/weft/util/engine/internal/memory"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
-// This is the target's side of reads, writes and atomics. Each request is an op
+// This is the target's side of reads, writes and atomics. Each is an operation
 // until its answer has been sent, and a peer may have only Depth of them.
 
-// serve makes the op for a request, and checks the request against its region.
-func (l *link) serve(h *header, length uint64, right fabric.Access) *op {
+// served is what the operation of a peer's access has, and no other.
+type served struct {
+	region    *memory.Region[regionInfo] // while it is pinned
+	status    wire.Status
+	space     *space // where its completion goes, if it has data
+	inNotices container.Node[operation]
+}
+
+// serve makes the operation for an access, and checks it against its region.
+func (l *link) serve(h wire.Header, length int, rights fabric.Access) *operation {
 	ep := l.ep
-	if l.serving >= ep.cfg.Depth || length > math.MaxInt {
+	if l.accesses.serving >= ep.cfg.Depth {
 		l.violate("a remote access beyond its credit")
 		return nil
 	}
-	l.serving++
-	o := ep.ops.get()
-	o.kind, o.flags, o.seq, o.link, o.remote, o.want = 0, 0, 0, l, h.c, int(length)
-	r := o.more()
-	r.at, r.number = h.b, h.channel
-	switch r.region = ep.regions[h.a]; {
-	case r.region == nil:
-		r.status = statusBadKey
-		return o
-	case r.region.access&right == 0:
-		r.status = statusNoRight
-	case !within(h.b, length, uint64(len(r.region.buf))):
-		r.status = statusOutOfRange
-	default:
-		o.addBuffer(r.region.buf[h.b:][:length])
+	l.accesses.serving++
+	o := ep.newOperation(0, l.from, 0, 0)
+	o.ch, o.link, o.remote, o.want = nil, l, h.ID(), length
+	x := o.more()
+	x.offset, x.status, x.region = h.Offset(), wire.BadKey, ep.dom.regions.Pin(h.Key(), ep.scope)
+	if x.region != nil {
+		var bytes []byte
+		bytes, x.status = x.region.Slice(h.Offset(), length, rights)
+		o.add(bytes)
 	}
-	r.region.users++
 	return o
 }
 
-// release counts an access at its region, which it no longer touches.
-func (o *op) release(err error) {
-	r := o.rare
-	if r.region == nil {
+// unpin counts an access at its region, which it no longer touches.
+func (o *operation) unpin(err error) {
+	r := o.extra.region
+	if r == nil {
 		return
 	}
-	if c := r.region.counter; c != nil {
+	if c := r.Info.counter; c != nil {
 		if err != nil {
-			err = &fabric.OpError{Op: "remote access", Peer: o.link.peer.handle, Err: err}
+			err = &fabric.OpError{Op: "remote access", Peer: o.peer, Err: err}
 		}
 		c.count(err)
 	}
-	r.region.users--
-	r.region = nil
+	r.Unpin()
+	o.extra.region = nil
 	o.dropBuffers()
 }
 
-// answer ends a request with its status.
-func (l *link) answer(o *op) {
-	o.release(statusErrors[o.rare.status])
-	l.control(header{kind: frameDone, a: uint64(o.rare.status), c: o.remote})
-	l.leaving(o)
+// answer ends an access with its status.
+func (l *link) answer(o *operation) {
+	o.stopNoticing()
+	o.unpin(statusErrors[o.extra.status])
+	l.queueFrame(wire.Done(o.remote, o.extra.status))
+	l.awaitSent(o)
 }
 
-func (l *link) finishServing(o *op) {
-	o.release(l.err)
-	l.serving--
+func (l *link) finishServing(o *operation) {
+	o.stopNoticing()
+	o.unpin(l.err)
+	l.accesses.serving--
 	l.ep.recycle(o)
 }
 
-func (l *link) accessArrives(h *header, body []byte) {
-	if len(body) != accessSize || h.kind == frameWrite && l.in.write != nil {
+func (l *link) onAccess(h wire.Header, body []byte) {
+	length, data, ok := wire.ParseAccess(body)
+	if !ok || h.Kind() == wire.KindWrite && l.in.write != nil {
 		l.violate("a malformed remote access")
 		return
 	}
-	right := fabric.RemoteRead
-	if h.kind == frameWrite || h.flags&flagData != 0 {
-		right = fabric.RemoteWrite
-	} else if h.kind == frameTouch {
-		right = fabric.RemoteRead | fabric.RemoteWrite | fabric.RemoteDeviceAtomic // any of them
-	}
-	if h.kind == frameRead && right != fabric.RemoteRead {
+	rights := fabric.RemoteRead
+	switch {
+	case h.Kind() == wire.KindRead && h.Has(wire.WithData):
 		l.violate("a read with data")
 		return
+	case h.Kind() == wire.KindWrite || h.Has(wire.WithData):
+		rights = fabric.RemoteWrite
+	case h.Kind() == wire.KindTouch:
+		rights = fabric.RemoteRead | fabric.RemoteWrite | fabric.RemoteDeviceAtomic // any of them
 	}
-	o := l.serve(h, le.Uint64(body), right)
+	o := l.serve(h, length, rights)
 	if o == nil {
 		return
 	}
-	if h.flags&flagData != 0 {
-		o.flags, o.data = fabric.WithData, le.Uint64(body[8:])
+	if h.Has(wire.WithData) {
+		o.data, o.extra.space = data, l.flow(h.Channel()).space
 	}
 	switch {
-	case h.kind == frameRead && o.room > 0:
+	case h.Kind() == wire.KindRead && o.room > 0:
 		l.stream(o)
-	case h.kind == frameWrite && o.want > 0:
-		o.enlist(&l.active, opLanding)
+	case h.Kind() == wire.KindWrite && o.want > 0:
+		o.enter(&l.active, opArriving)
 		l.in.write = o
 	default:
 		l.accessed(o)
 	}
 }
 
-// writeDataArrives counts in o.size what has come, since a refused write's bytes
-// do not move the cursor.
-func (l *link) writeDataArrives(h *header) {
-	o, n := l.in.write, int(h.length)
+// onWriteData counts in o.size what has come, since a refused write's bytes do not
+// move the cursor.
+func (l *link) onWriteData(h wire.Header) {
+	o, n := l.in.write, h.Length()
 	if o == nil || n == 0 || n > o.want-o.size {
 		l.violate("data beyond a write")
 		return
 	}
-	if o.size += n; o.rare.status == statusOK {
-		l.in.expect(o, n, n)
-	} else {
-		l.in.expect(o, n, 0)
+	o.size += n
+	if o.extra.status != wire.OK {
+		n = 0
 	}
+	l.expect(h, o, n)
 }
 
-func (l *link) writeDataLanded() {
+func (l *link) onWriteDataEnd() {
 	if o := l.in.write; o.size == o.want {
 		l.in.write = nil
 		l.accessed(o)
 	}
 }
 
-// accessed ends a request whose bytes are in place. One that raises a completion
-// waits until that has a place, which holds back its initiator.
-func (l *link) accessed(o *op) {
-	if o.flags&fabric.WithData == 0 || o.rare.status != statusOK {
+// accessed ends an access whose bytes are in place. One that raises a completion
+// waits until that has room, which holds back its initiator.
+func (l *link) accessed(o *operation) {
+	x := o.extra
+	if x.space == nil || x.status != wire.OK {
 		l.answer(o)
 		return
 	}
-	o.context = o.rare.region.context
-	if !l.notice(o) {
-		o.enlist(&l.active, opNoticing)
-		l.ep.notices = append(l.ep.notices, o.id)
+	o.enter(&l.active, opNoticing)
+	x.inNotices.Owner = o
+	x.space.notices.Push(&x.inNotices)
+	x.space.retryNotices()
+}
+
+// retryNotices raises the completions of writes, as far as there is room for them.
+func (s *space) retryNotices() {
+	for o := range s.notices.All() {
+		l, ch := o.link, s.owner
+		if ch == nil && s == l.ep.space {
+			ch = &l.ep.channel
+		}
+		if ch == nil || ch.recvCQ.full() {
+			return
+		}
+		if l.err == nil {
+			ch.raise(ch.recvCQ, fabric.Completion{
+				Op: fabric.OpRemoteWrite, Context: o.extra.region.Info.context, Peer: l.from, Data: o.data,
+				Len: o.want, Size: o.want, Offset: int(o.extra.offset),
+			})
+			l.answer(o)
+		}
 	}
 }
 
-func (l *link) notice(o *op) bool {
-	ep, r := l.ep, o.rare
-	ch := ep.spaceFor(r.number).owner
-	if ch == nil && r.number == 0 {
-		ch = &ep.channel
+func (o *operation) stopNoticing() {
+	if o.state == opNoticing {
+		o.extra.space.notices.Remove(&o.extra.inNotices)
 	}
-	if ch == nil || ch.crowded() {
-		return false
-	}
-	*ch.completion() = fabric.Completion{
-		Context: o.context, Peer: l.from, Data: o.data,
-		Len: o.want, Size: o.want, Offset: int(r.at), Op: fabric.OpRemoteWrite,
-	}
-	l.answer(o)
-	return true
 }
 
-func (ep *endpoint) retryNotices() {
-	ep.notices = slices.DeleteFunc(ep.notices, func(id uint64) bool {
-		o := ep.ops.byID(id)
-		return o == nil || o.state != opNoticing || o.link.err == nil && o.link.notice(o)
-	})
-}
-
-func (l *link) atomicArrives(h *header, body []byte) {
-	if len(body) < atomicPrefix {
+func (l *link) onAtomic(h wire.Header, body []byte) {
+	a, ok := wire.ParseAtomic(body)
+	if !ok || memory.CheckAtomic(a, 0) != nil {
 		l.violate("a malformed atomic")
 		return
 	}
-	kind, typ, operand := fabric.AtomicKind(body[0]), fabric.DataType(body[1]), body[atomicPrefix:]
-	var compare []byte
-	if kind == fabric.AtomicCompareSwap {
-		operand, compare = operand[:len(operand)/2], operand[len(operand)/2:]
-	}
-	if checkAtomic(operand, &fabric.AtomicOp{Kind: kind, Type: typ, Compare: compare}) != nil {
-		l.violate("a malformed atomic")
-		return
-	}
-	o := l.serve(h, uint64(len(operand)), fabric.RemoteAtomic)
+	o := l.serve(h, len(a.Operand), fabric.RemoteAtomic)
 	if o == nil {
 		return
 	}
-	if o.rare.status == statusOK && !aligned(o.pieces[0], typ.Size()) {
-		o.rare.status = statusMisaligned
+	if o.extra.status == wire.OK && !memory.Aligned(o.pieces[0], a.Type.Size()) {
+		o.extra.status = wire.Misaligned
 	}
-	if o.rare.status != statusOK {
+	switch {
+	case o.extra.status != wire.OK:
 		l.answer(o)
-		return
-	}
-	if h.flags&flagFetch == 0 {
-		applyAtomic(kind, typ, o.pieces[0], operand, compare, nil)
+	case h.Has(wire.Fetching):
+		memory.Apply(a, o.pieces[0], l.queueControl(wire.Data(0, len(a.Operand), o.remote)))
+		o.unpin(nil)
+		l.awaitSent(o)
+	default:
+		memory.Apply(a, o.pieces[0], nil)
 		l.answer(o)
-		return
 	}
-	l.control(header{kind: frameData, length: uint32(len(operand)), c: o.remote})
-	applyAtomic(kind, typ, o.pieces[0], operand, compare, l.reserve(len(operand)))
-	o.release(nil)
-	l.leaving(o)
 }
 
-// cutOff ends a request's use of a region that is being closed.
-func (l *link) cutOff(o *op) {
-	switch o.state {
-	case opLeaving: // a read that has been answered in full
-		l.out.detach()
-		o.release(nil)
-		return
-	case opStreaming:
-		if o.moved > 0 {
-			l.out.detach()
+// cutOff ends the use that this endpoint's peers are making of a region that is closed.
+func (ep *endpoint) cutOff(r *memory.Region[regionInfo]) {
+	copied := map[*link]bool{}
+	for o := range ep.served.All() {
+		l := o.link
+		if o.extra.region != r {
+			continue
 		}
-	case opLanding:
-		o.rare.status = statusBadKey
-		if o.release(fabric.ErrBadKey); l.in.op == o {
-			l.in.room = 0
+		if lent := o.state == opLeaving || o.state == opStreaming && o.moved > 0; lent && !copied[l] {
+			copied[l] = true
+			l.out.CopyLent()
 		}
-		return
+		switch o.state {
+		case opLeaving: // a read that has been answered in full
+			o.unpin(nil)
+		case opArriving:
+			o.extra.status = wire.BadKey
+			o.unpin(fabric.ErrBadKey)
+			if l.in.op == o {
+				l.in.keep = 0
+			}
+		default:
+			o.extra.status = wire.BadKey
+			l.answer(o)
+		}
 	}
-	o.rare.status = statusBadKey
-	l.answer(o)
 }

@@ -131,8 +131,7 @@ func simulate(seed uint64, trace bool) (s *sim, failure string) {
 			}
 		}
 		for _, n := range s.all {
-			n.cq.users, n.cq.unlocked = 0, true
-			_ = n.cq.Close() // it is open only after a failure
+			n.abandon()
 		}
 	}()
 	s.setUp()
@@ -243,7 +242,7 @@ func (s *sim) step() {
 		n.audit()
 	case k < 55:
 		n.poll(s.rng.IntN(5))
-		if n.live() && s.spiteful && n.region.Region.(*region).users > 0 && s.oneIn(2) {
+		if n.live() && s.spiteful && n.region.Region.(*region).mem.Pinned() && s.oneIn(2) {
 			n.closeRegion()
 		}
 		if n.live() && s.sleepy && !n.asleep && !s.oneIn(4) {
@@ -267,7 +266,7 @@ func (s *sim) round(hurry bool) bool {
 		n.poll(8)
 	}
 	return s.events != before || slices.ContainsFunc(s.nodes, func(n *simNode) bool {
-		return !n.ended && (len(n.cq.held) > 0 || n.ep.self != nil && !n.ep.self.port.Arm())
+		return !n.ended && (n.ep.loop.HasDeferred() || n.ep.self != nil && !n.ep.self.port.Arm())
 	})
 }
 
@@ -282,12 +281,12 @@ func (s *sim) settle() {
 		}
 		idle++
 		for _, n := range s.nodes {
-			if !n.ended && len(n.cq.timers) > 0 {
-				s.now = max(s.now, min(n.cq.timers[0].when, s.now+time.Duration(idle)*4*lingerTick))
-				n.cq.lookNext()
-				n.ep.eachLane(func(ln *lane) {
-					if d := ln.link.setup.dialing; d != nil && d.pause != nil && d.pause.index != 0 {
-						s.now = max(s.now, d.pause.when)
+			if !n.ended && n.ep.loop.NextTimer() != 0 {
+				s.now = max(s.now, min(n.ep.loop.NextTimer(), s.now+time.Duration(idle)*4*lingerTick))
+				n.ep.loop.PollFullyNext()
+				n.ep.eachFlow(func(f *flow) {
+					if d := f.link.setup.dialing; d != nil && d.pause.Running() {
+						s.now = max(s.now, d.pause.When())
 					}
 				})
 			}
@@ -306,14 +305,13 @@ func (n *simNode) poll(room int) {
 		}
 		return
 	}
-	w := &n.cq.worker
-	undisturbed := n.asleep && !n.port.ringing() && (w.poller.alarm == 0 || w.poller.alarm > n.now) && !sys.Readable(w.descriptor)
+	undisturbed := n.asleep && !n.port.ringing() && !n.poller().due() && !sys.Readable(n.ep.sendCQ.descriptor.FD())
 	if undisturbed && n.sleepy && !n.calm && !n.oneIn(8) {
 		return
 	}
 	if n.asleep = false; undisturbed {
 		n.seen["slept"]++
-		w.lookNext()
+		n.ep.loop.PollFullyNext()
 		room = 1
 	}
 	before := n.events
@@ -401,7 +399,7 @@ func (n *simNode) skipTime() {
 	n.now += pick(n.simNet, 300*time.Millisecond, 2*time.Second, 11*time.Second, 40*time.Second)
 	n.logf("time has passed")
 	for from, other := range n.nodes {
-		other.cq.countdown = 0
+		other.ep.loop.PollFullyNext()
 		for to := range n.nodes {
 			n.disturb(from, to)
 		}

@@ -142,7 +142,7 @@ func (n *simNode) posted(o *simOp, err error) {
 			n.counted++
 		}
 	case fabric.ErrAgain: //nolint:errorlint // it must be bare
-		if o.flags&fabric.NotifyReady != 0 && (o.number > 0 || !n.cq.full()) {
+		if o.flags&fabric.NotifyReady != 0 && (o.number > 0 || !n.ep.sendCQ.full()) {
 			n.awaiting[o.number] = true
 		}
 	default:

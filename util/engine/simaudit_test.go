@@ -1,50 +1,67 @@
 package engine
 
-import "github.com/weft-fabric/weft/fabric"
+import (
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/credit"
+	"slices"
+)
 
 // Audits look inside the engine, for leaks that a caller would see only much later.
 
-func (ep *endpoint) eachLane(f func(*lane)) {
+func (ep *endpoint) eachFlow(visit func(*flow)) {
 	for _, p := range ep.peers {
 		if p != nil && p.link != nil {
-			for _, ln := range p.link.lanes {
-				f(ln)
+			for _, f := range p.link.flows {
+				visit(f)
 			}
 		}
 	}
 }
 
+func (ep *endpoint) liveOperations() []*operation {
+	ops := slices.Collect(ep.served.All())
+	for _, s := range ep.spaces {
+		for _, list := range s.lists() {
+			ops = slices.AppendSeq(ops, list)
+		}
+	}
+	return ops
+}
+
 // auditMemory checks that each stored message is paid for, by the budget or by its
 // sender's window, and returns whether any credit is withheld.
 func (ep *endpoint) auditMemory() bool {
-	var stored, withheld [2]int
-	count := func(msg *message) {
-		kind, cost := msg.cost()
+	var stored, withheld credit.Amounts
+	count := func(m *message) {
+		kind, cost := m.cost()
 		stored[kind] += cost
 	}
-	ep.eachMatcher(func(m *matcher) {
-		for n := m.all.head; n != nil; n = n.next {
-			count(n.owner)
+	for _, s := range ep.spaces {
+		for _, q := range []*matchQueue{&s.tagged, &s.untagged} {
+			for m := range q.Messages.Backward() {
+				count(m)
+			}
 		}
-	})
-	for _, msg := range ep.claimed {
-		count(msg)
 	}
-	ep.eachLane(func(ln *lane) {
+	for _, m := range ep.claimed {
+		count(m)
+	}
+	ep.eachFlow(func(f *flow) {
 		for kind, window := range [...]int{ep.cfg.Window, ep.cfg.Depth} {
-			a := ln.accounts[kind]
-			withheld[kind] += a.withheld
-			must(a.owed >= 0 && a.withheld >= 0 && a.owed+a.withheld <= window, "an account is %+v, with a window of %d", a, window)
+			owed, held := f.account.Owed()[kind], f.account.Withheld()[kind]
+			withheld[kind] += held
+			must(owed >= 0 && held >= 0 && owed+held <= window, "an account owes %d and withholds %d, with a window of %d", owed, held, window)
 		}
-		must(ln.link.serving <= ep.cfg.Depth && ln.pending <= ep.cfg.SendQueue, "a queue is beyond its size")
+		must(f.link.accesses.serving <= ep.cfg.Depth && f.used <= ep.cfg.SendQueue, "a queue is beyond its size")
 	})
-	must(stored == [2]int{ep.stats.QueuedBytes, ep.stats.Announcements}, "stored %v, but %+v", stored, ep.stats)
-	for kind, b := range ep.budgets {
-		must(b.used+withheld[kind] == stored[kind], "stored %v and withheld %v, but the budgets are %+v", stored, withheld, ep.budgets)
-		must(b.used <= b.limit || ep.stats.LinksLost > 0, "a budget is overdrawn: %+v", b)
+	used, limit := ep.budget.Used(), credit.Amounts{ep.dom.cfg.UnexpectedBytes, ep.cfg.Announcements}
+	must(stored == ep.budget.Stored(), "stored %v, but the budget counts %v", stored, ep.budget.Stored())
+	for kind := range used {
+		must(used[kind]+withheld[kind] == stored[kind], "stored %v and withheld %v, but the budget pays for %v", stored, withheld, used)
+		must(used[kind] <= limit[kind] || ep.stats.LinksLost > 0, "a budget of %v is overdrawn: %v", limit, used)
 	}
-	must(withheld[forSlots] == 0 || ep.budgets[forSlots].used >= ep.budgets[forSlots].limit, "announcements are withheld below the cap")
-	return withheld != [2]int{}
+	must(withheld[credit.Slots] == 0 || used[credit.Slots] >= limit[credit.Slots], "announcements are withheld below the cap")
+	return withheld != credit.Amounts{}
 }
 
 func (n *simNode) audit() {
@@ -54,8 +71,7 @@ func (n *simNode) audit() {
 	if n.ep.auditMemory() {
 		n.seen["withheld credit"]++
 	}
-	w := &n.cq.worker
-	must(len(w.jobs) == 0 && len(w.dirty) == 0, "node %d: a call left work behind", n.slot)
+	must(n.ep.loop.Settled(), "node %d: a call left work behind", n.slot)
 	for _, wire := range n.port.wires {
 		if c := wire.conn; c != nil && c.link != nil && c.state == connHandshake && wire.peer.port != n.port {
 			for _, back := range wire.peer.port.wires {
@@ -83,7 +99,7 @@ func (s *sim) checkRest() {
 		strangers, _ := n.av.table.Audit()
 		for _, h := range strangers {
 			p := n.ep.knownPeer(h)
-			must(p != nil && (p.link != nil || p.queued > 0), "node %d: a stranger's handle was not reclaimed", n.slot)
+			must(p != nil && (p.link != nil || !p.messages.Empty()), "node %d: a stranger's handle was not reclaimed", n.slot)
 		}
 	}
 	for _, o := range s.ops {
@@ -103,44 +119,47 @@ func (s *sim) checkRest() {
 
 // auditCredit checks one direction of a link on which nothing is in flight.
 func auditCredit(from, to *link) {
-	must(from.out.sent == from.out.queued && from.bulk.empty() && len(from.out.buffers) == 0, "a link at rest holds output")
-	for _, ln := range from.lanes {
-		var a [2]account
-		for _, far := range to.lanes {
-			if far.number == ln.number {
-				a = far.accounts
+	must(from.out.Len() == 0 && from.out.bulk.Empty() && from.out.Idle(), "a link at rest holds output")
+	for _, f := range from.flows {
+		var owed, withheld credit.Amounts
+		for _, far := range to.flows {
+			if far.number == f.number {
+				owed, withheld = far.account.Owed(), far.account.Withheld()
 			}
 		}
-		must(ln.bytes+a[forBytes].owed+a[forBytes].withheld == from.window && ln.slots+a[forSlots].owed+a[forSlots].withheld == from.depth,
-			"credit has leaked: the sender has %d and %d, and the receiver %+v", ln.bytes, ln.slots, a)
-		must(ln.queue.empty() || a[forSlots].withheld == from.depth && to.ep.stats.Announcements >= to.ep.cfg.Announcements,
-			"a sender waits before the second cap: it has %d and %d, and the receiver %+v", ln.bytes, ln.slots, a)
+		for kind, has := range f.credit.InHand {
+			must(has+owed[kind]+withheld[kind] == from.granted[kind],
+				"credit has leaked: the sender has %v, and the receiver owes %v and withholds %v", f.credit.InHand, owed, withheld)
+		}
+		must(f.queue.Empty() || withheld[credit.Slots] == from.granted[credit.Slots] && to.ep.budget.Stored()[credit.Slots] >= to.ep.cfg.Announcements,
+			"a sender waits before the second cap: it has %v, and the receiver owes %v and withholds %v", f.credit.InHand, owed, withheld)
 	}
 }
 
 // auditIdle checks an endpoint whose operations have all ended.
 func (n *simNode) auditIdle() {
 	ep := n.ep
-	for _, o := range ep.ops.all {
-		must(o.state == opFree, "node %d: an op has leaked: %v %d in state %d", n.slot, o.kind, o.context, o.state)
+	for _, o := range ep.liveOperations() {
+		must(false, "node %d: an operation has leaked: %v %d in state %d", n.slot, o.kind, o.context, o.state)
 	}
-	must(ep.pending == 0 && ep.recvs == 0 && ep.budgets[forBytes].used == 0 && ep.budgets[forSlots].used == 0,
-		"node %d: an idle endpoint has %d pending, %d receives and budgets %+v", n.slot, ep.pending, ep.recvs, ep.budgets)
-	ep.eachLane(func(ln *lane) {
-		l := ln.link
-		must(ln.pending|ln.accesses|l.pending|l.accesses|l.serving|l.canceled|l.peer.directed|l.peer.queued == 0, "node %d: an idle link has counts", n.slot)
+	must(ep.pending == 0 && ep.recvs == 0 && ep.ids.Len() == 0 && ep.budget.Used() == credit.Amounts{},
+		"node %d: an idle endpoint has %d pending, %d receives, %d ids and a budget of %v", n.slot, ep.pending, ep.recvs, ep.ids.Len(), ep.budget.Used())
+	ep.eachFlow(func(f *flow) {
+		l := f.link
+		must(f.pending|f.used|f.accesses|f.deviceAtomics|l.pending|l.accesses.started|l.accesses.serving|l.stall.canceled == 0 &&
+			l.peer.messages.Empty(), "node %d: an idle link has counts", n.slot)
 	})
-	for _, r := range ep.regions {
-		must(r.users == 0, "node %d: an idle region has users", n.slot)
+	for r := range ep.regions.All() {
+		must(!r.mem.Pinned(), "node %d: an idle region is pinned", n.slot)
 	}
 	for _, w := range n.port.wires {
 		must(len(w.offers) == 0, "node %d: an offer has leaked", n.slot)
 	}
-	must(len(n.cq.timers) == 0, "node %d: an idle endpoint has a timer", n.slot)
+	must(ep.loop.NextTimer() == 0, "node %d: an idle endpoint has a timer", n.slot)
 }
 
 func (n *simNode) auditClosed() {
-	must(n.ports[n.port.addr] == nil && len(n.port.regions) == 0 && len(n.cq.ports) == 0, "node %d: Close left a port or a registration", n.slot)
+	must(n.ports[n.port.addr] == nil && len(n.port.regions) == 0 && n.ep.loop.Sources() == 0, "node %d: Close left a port or a registration", n.slot)
 	must(len(n.ep.setup.byInstance) == 0 && n.ep.setup.numIncoming == 0 && n.ep.stats.Links == 0, "node %d: Close left a link", n.slot)
 	strangers, holds := n.av.table.Audit()
 	must(holds == 0 && len(strangers) == 0, "node %d: Close left a handle", n.slot)

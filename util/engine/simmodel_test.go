@@ -14,7 +14,7 @@ import (
 type model struct {
 	ops     []*simOp // the accepted ones; an id is an index, from 1
 	regions []*simRegion
-	matches []match
+	matches []simMatch
 	given   [][]byte // buffers that are the caller's again, and blank
 	clock   int
 
@@ -55,7 +55,7 @@ type simOp struct {
 	err                                error
 }
 
-type match struct {
+type simMatch struct {
 	send, recv *simOp
 	from       fabric.Peer
 	offset     int
@@ -238,7 +238,7 @@ func (n *simNode) checkMatch(o *simOp, m fabric.Message) *simOp {
 func (n *simNode) checkReceived(o *simOp, c fabric.Completion, truncated bool) {
 	send := n.checkMatch(o, fabric.Message{From: c.Peer, Tag: c.Tag, Data: c.Data, Size: c.Size})
 	send.received = true
-	n.matches = append(n.matches, match{send, o, c.Peer, c.Offset})
+	n.matches = append(n.matches, simMatch{send, o, c.Peer, c.Offset})
 	must(c.Len == min(send.size, len(o.buf)) && truncated == (c.Len < send.size), "%v: got %v as %+v", o, send, c)
 	must(bytes.Equal(o.buf[c.Offset:][:c.Len], pattern(send.id, c.Len)), "%v: wrong bytes from %v", o, send)
 	must(o.flags&fabric.Multi != 0 || isBlank(o.buf[c.Len:]), "%v: bytes beyond the message", o)

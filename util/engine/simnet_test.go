@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
-	"github.com/weft-fabric/weft/internal/sys"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
 )
 
 // A simNet is a medium in memory, on which nothing happens until a scheduler says
@@ -76,7 +76,7 @@ type simHost struct {
 }
 
 func (n *simNet) host(dc fabric.DomainConfig, qc fabric.CQConfig, ec fabric.EndpointConfig) *simHost {
-	p := &provider{name: "sim", transports: []Transport{n}, world: world{func() time.Duration { return n.now }, n.random}}
+	p := &provider{name: "sim", transports: []Transport{n}, world: world{simScheduler{net: n}, n.random}}
 	dom, err := p.Open(dc)
 	check(err)
 	qc.ManualProgress, qc.Spin = true, 1000*time.Hour // a real sleep would never end
@@ -85,11 +85,6 @@ func (n *simNet) host(dc fabric.DomainConfig, qc fabric.CQConfig, ec fabric.Endp
 	ec.Addresses, err = dom.OpenAddressVector()
 	check(err)
 	h := &simHost{dom: dom, cq: ec.CQ.(*cq), av: ec.Addresses.(*addressVector)}
-	// The kernel's timer runs in real time. The scheduler reads poller.alarm instead.
-	poller := &h.cq.poller
-	poller.unwatch(poller.timerFD)
-	sys.Close(poller.timerFD)
-	poller.timerFD = -1
 	h.av.table.Host = [8]byte{1}
 	ep, err := dom.OpenEndpoint(ec)
 	check(err)
@@ -106,9 +101,45 @@ func (h *simHost) kill() {
 	}
 	h.port.wires = nil
 	_ = h.port.Close()
-	h.cq.users, h.cq.unlocked = 0, true
-	_ = h.cq.Close()
+	h.abandon()
 }
+
+// abandon frees the descriptors of a host whose endpoint may still be open.
+func (h *simHost) abandon() {
+	h.cq.users = 0
+	if q := h.ep.sendCQ; !q.closed {
+		if q.descriptor != nil {
+			q.descriptor.Close()
+		}
+		q.closed, q.descriptor = true, nil
+		q.loop.Close()
+	}
+}
+
+type simScheduler struct {
+	progress.Runtime
+	net *simNet
+}
+
+func (s simScheduler) Now() time.Duration { return s.net.now }
+
+func (s simScheduler) NewPoller() (progress.Poller, error) {
+	p, err := s.Runtime.NewPoller()
+	return &simPoller{Poller: p, net: s.net}, err
+}
+
+// A simPoller keeps its alarm in simulated time.
+type simPoller struct {
+	progress.Poller
+	net   *simNet
+	alarm time.Duration
+}
+
+func (p *simPoller) SetAlarm(when, _ time.Duration) { p.alarm = when }
+
+func (p *simPoller) due() bool { return p.alarm != 0 && p.alarm <= p.net.now }
+
+func (h *simHost) poller() *simPoller { return h.ep.loop.Poller().(*simPoller) }
 
 type simPort struct {
 	net      *simNet

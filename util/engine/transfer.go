@@ -1,23 +1,34 @@
 package engine
 
-import "github.com/weft-fabric/weft/fabric"
+import (
+	"encoding/binary"
 
-// move hands an op to the transport.
-func (l *link) move(o *op, t Transfer) {
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
+)
+
+// deviceWord is the size of the one element that a device's atomic works on.
+const deviceWord = 8
+
+var le = binary.LittleEndian
+
+// move hands an operation to the transport.
+func (l *link) move(o *operation, t Transfer) {
 	t.op = o
 	o.more().transfer = t
-	o.enlist(&l.active, opMoving)
-	l.w.poke() // a port that was armed has to be armed anew for it
-	l.mover.Start(&o.rare.transfer)
+	o.enter(&l.active, opMoving)
+	l.loop.WakePoller() // a port that was armed has to be armed anew for it
+	l.via.mover.Start(&o.extra.transfer)
 }
 
-// take returns the transfer's op, or nil if its link has failed and will end it.
-func (t *Transfer) take() *op {
+// take returns the transfer's operation, or nil if its link has failed and will end it.
+func (t *Transfer) take() *operation {
 	o := t.op
-	if t.op = nil; o == nil || o.link.err != nil {
+	t.op = nil
+	if o == nil || o.link.err != nil {
 		return nil
 	}
-	o.link.activity++
+	o.link.stall.activity++
 	return o
 }
 
@@ -34,15 +45,15 @@ func (t *Transfer) Done() {
 		return
 	}
 	if o.kind == fabric.OpAtomic {
-		var old [8]byte
+		var old [deviceWord]byte
 		le.PutUint64(old[:], t.Old)
 		o.fill(old[:])
 	}
-	if o.rare.handle.Counted || o.flags&fabric.WithData != 0 { // which no device tells the target's engine
-		l.accessFrame(frameTouch, o)
-		o.enlist(&l.active, opAwaiting)
+	if o.extra.handle.Counted || o.flags&fabric.WithData != 0 { // which no device tells the target's engine
+		l.queueAccess(wire.KindTouch, o)
+		o.enter(&l.active, opAwaiting)
 	} else {
-		l.finishOutbound(o, nil)
+		o.complete(nil)
 	}
 }
 
@@ -53,7 +64,7 @@ func (t *Transfer) Decline() {
 	if o := t.take(); o != nil && t.Kind == Pull {
 		o.link.fetch(o)
 	} else if o != nil {
-		o.link.requestAccess(o)
+		o.link.askTarget(o)
 	}
 }
 
@@ -63,6 +74,6 @@ func (t *Transfer) Fail(err error) {
 	if t.Kind == Pull {
 		t.Decline()
 	} else if o := t.take(); o != nil {
-		o.link.finishOutbound(o, err)
+		o.complete(err)
 	}
 }

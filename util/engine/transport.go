@@ -1,10 +1,6 @@
 package engine
 
-import (
-	"time"
-
-	"github.com/weft-fabric/weft/fabric"
-)
+import "github.com/weft-fabric/weft/fabric"
 
 // A Transport is one medium.
 type Transport interface {
@@ -111,11 +107,3 @@ type Reporter interface {
 
 // A Watcher is told that a descriptor is ready, with the events of epoll(7).
 type Watcher func(events uint32)
-
-// A Timer calls a function once, from a progress call. See [Host.NewTimer].
-type Timer struct {
-	w     *worker
-	fire  func()
-	when  time.Duration
-	index int // in the worker's heap, from 1; 0 if stopped
-}

@@ -1,132 +1,210 @@
 package engine
 
-const (
-	spareMessages = 4096 // records that an endpoint keeps for reuse
-	firstMessages = 128  // that it makes at once, so that the next bursts allocate nothing
+import (
+	"maps"
+	"slices"
+
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/container"
+	"github.com/weft-fabric/weft/util/engine/internal/credit"
+	"github.com/weft-fabric/weft/util/engine/internal/match"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
-func (msg *message) cost() (kind, cost int) {
-	if msg.announced {
-		return forSlots, 1
-	}
-	return forBytes, eagerCost(msg.size)
+// A message is one that came before its receive.
+type message struct {
+	flow    *flow
+	header  wire.Header // of an eager or an announce frame
+	size    int
+	payload []byte // from the pool; the key of the offer, if it was announced
+
+	queue   *matchQueue // nil once it is claimed
+	place   match.Place
+	ticket  fabric.Ticket // of the claim
+	indexed bool          // onWithdraw has seen it
+
+	inPeer, inAnnounced container.Node[message]
 }
 
-// store queues a message that no receive awaits. It takes over the payload.
-func (ln *lane) store(m *matcher, h *header, size int, payload []byte) {
-	ep := ln.link.ep
-	if ep.spare == nil {
+// firstMessages is the number of records that an endpoint makes at once for its
+// first message, so that the next bursts allocate nothing.
+const firstMessages = 128
+
+func (m *message) announced() bool { return m.header.Kind() == wire.KindAnnounce }
+
+func (m *message) cost() (credit.Kind, int) {
+	if m.announced() {
+		return credit.Slots, 1
+	}
+	return credit.Bytes, credit.Cost(m.size)
+}
+
+// onUnexpected ends an eager frame that had no receive when it began.
+func (f *flow) onUnexpected(h wire.Header, payload []byte) {
+	l := f.link
+	if o := f.matchReceive(h, len(payload)); o != nil {
+		o.link = l
+		o.fill(payload)
+		o.complete(nil)
+		f.eagerEnded(h, wire.OK)
+	} else if l.ep.closing {
+		f.eagerEnded(h, wire.Dropped)
+	} else {
+		f.store(h, len(payload), payload)
+		if h.Has(wire.Ack) {
+			l.reply(wire.Done(h.ID(), wire.OK))
+		}
+		return
+	}
+	l.loop.Buffers.Put(payload)
+}
+
+// store keeps a message that no receive awaits. It takes over the payload.
+func (f *flow) store(h wire.Header, size int, payload []byte) {
+	l, m := f.link, f.link.ep.newMessage()
+	m.flow, m.header, m.size, m.payload = f, h, size, payload
+	m.queue = f.space.queue(h.Has(wire.Untagged))
+	m.place = m.queue.Messages.Store(h.Tag(), l.from, m)
+	m.inPeer.Owner, m.inAnnounced.Owner = m, m
+	l.peer.messages.Push(&m.inPeer)
+	l.ep.stats.Unexpected++
+	f.account.Keep(m.cost())
+}
+
+func (ep *endpoint) newMessage() *message {
+	if ep.stats.Unexpected == 0 {
 		first := make([]message, firstMessages)
 		for i := range first {
-			ep.spare = append(ep.spare, &first[i])
+			ep.spareMessages.Put(&first[i])
 		}
 	}
-	var msg *message
-	if last := len(ep.spare) - 1; last >= 0 {
-		msg, ep.spare = ep.spare[last], ep.spare[:last]
-	} else {
-		msg = new(message)
+	if m := ep.spareMessages.Get(); m != nil {
+		return m
 	}
-	for i := range msg.nodes {
-		msg.nodes[i].owner = msg
-	}
-	msg.peer, msg.lane, msg.tag, msg.data, msg.size = ln.link.peer, ln, h.a, h.b, size
-	msg.announced, msg.remote, msg.payload = h.kind == frameAnnounce, h.c, payload
-	m.store(msg)
-	msg.peer.queued++
-	ep.stats.Unexpected++
-	ln.keep(msg.cost())
+	return new(message)
 }
 
 // deliver gives a stored message to a receive.
-func (ep *endpoint) deliver(msg *message, o *op) {
-	l := msg.lane.link
-	o.link, o.from, o.tag, o.data, o.size = l, msg.peer.handle, msg.tag, msg.data, msg.size
+func (ep *endpoint) deliver(m *message, o *operation) {
+	l, h := m.flow.link, m.header
+	o.state, o.link, o.peer, o.size = opMatched, l, l.from, m.size
+	o.tag, o.data, o.hasData = h.Tag(), h.Data(), h.Has(wire.WithData)
 	switch {
-	case !msg.announced:
-		o.fill(msg.payload)
-		ep.finishRecv(o, nil)
+	case !m.announced():
+		o.fill(m.payload)
+		o.complete(nil)
 	case l.err != nil:
-		ep.finishRecv(o, l.err)
+		o.complete(l.err)
 	default:
-		l.retrieve(o, msg.remote, msg.payload)
+		l.retrieve(o, h.ID(), m.payload)
 	}
-	ep.discard(msg)
+	ep.discard(m)
 }
 
 // discard frees a stored message.
-func (ep *endpoint) discard(msg *message) {
-	if msg.matcher != nil {
-		msg.matcher.unstore(msg)
+func (ep *endpoint) discard(m *message) {
+	f := m.flow
+	p := f.link.peer
+	if m.queue != nil {
+		m.queue.Messages.Remove(m.place)
+	} else {
+		delete(ep.claimed, m.ticket)
 	}
-	p := msg.peer
-	p.queued--
-	msg.lane.free(msg.cost())
-	ep.w.pool.put(msg.payload)
-	if *msg = (message{}); len(ep.spare) < spareMessages {
-		ep.spare = append(ep.spare, msg)
+	if m.indexed && m.announced() {
+		f.link.in.announced.Remove(m.header.ID(), &m.inAnnounced)
 	}
+	p.messages.Remove(&m.inPeer)
+	f.account.Free(m.cost())
+	ep.loop.Buffers.Put(m.payload)
+	*m = message{}
+	ep.spareMessages.Put(m)
 	if p.link == nil {
 		ep.reclaim(p)
 	}
 }
 
-// eachMatcher calls f for the matchers of all channels.
-func (ep *endpoint) eachMatcher(f func(*matcher)) {
-	for _, s := range ep.spaces {
-		if s != nil {
-			f(&s.tagged)
-			f(&s.untagged)
-		}
+// drop discards a message that will not be received, and tells a sender that waits.
+func (ep *endpoint) drop(m *message) {
+	if m.announced() {
+		m.flow.link.reply(wire.Done(m.header.ID(), wire.Dropped))
+	}
+	ep.discard(m)
+}
+
+// dropFrom drops all of a peer's messages.
+func (ep *endpoint) dropFrom(p *peer) {
+	for m := range p.messages.All() {
+		ep.drop(m)
 	}
 }
 
-// dropMessages discards the stored messages that doomed accepts, claimed ones too,
-// and tells the senders that are waiting. If from is set, only its own can be doomed.
-func (ep *endpoint) dropMessages(doomed func(*message) bool, from *peer) {
-	if from != nil && from.queued == 0 {
-		return
+// dropIn drops all the messages of a channel number.
+func (ep *endpoint) dropIn(s *space) {
+	doomed := slices.Collect(s.tagged.Messages.Backward())
+	doomed = slices.AppendSeq(doomed, s.untagged.Messages.Backward())
+	slices.Reverse(doomed)
+	for _, ticket := range slices.Sorted(maps.Keys(ep.claimed)) {
+		if m := ep.claimed[ticket]; m.flow.space == s {
+			doomed = append(doomed, m)
+		}
 	}
-	drop := func(msg *message) {
-		if msg.announced {
-			msg.lane.link.done(msg.remote, statusDropped)
-		}
-		ep.discard(msg)
-	}
-	ep.eachMatcher(func(m *matcher) {
-		messages := &m.all
-		if from != nil {
-			if messages = m.waiting.find(senderKey(from.handle)); messages == nil {
-				return
-			}
-		}
-		for n := messages.head; n != nil; {
-			msg := n.owner
-			if n = n.next; doomed(msg) {
-				drop(msg)
-			}
-		}
-	})
-	for _, ticket := range sortedKeys(ep.claimed) {
-		if msg := ep.claimed[ticket]; doomed(msg) {
-			delete(ep.claimed, ticket)
-			drop(msg)
-		}
+	for _, m := range doomed {
+		ep.drop(m)
 	}
 }
 
 // dropAnnouncements forgets what a dead link announced. An announcement with a
 // whole message behind it stays, and fails the receive that it matches: or else
 // the later message would pass for the earlier.
-func (ln *lane) dropAnnouncements() {
-	l := ln.link
-	for _, m := range []*matcher{&ln.space.tagged, &ln.space.untagged} {
-		for {
-			messages := m.waiting.find(senderKey(l.from))
-			if messages == nil || !messages.tail.owner.announced || messages.tail.owner.lane != ln {
-				break
-			}
-			l.ep.discard(messages.tail.owner)
+func (l *link) dropAnnouncements() {
+	followed := map[*matchQueue]bool{}
+	for m := range l.peer.messages.Backward() {
+		switch {
+		case m.flow.link != l:
+			return
+		case m.queue == nil || followed[m.queue]:
+		case m.announced():
+			l.ep.discard(m)
+		default:
+			followed[m.queue] = true
 		}
 	}
+}
+
+func (ch *channel) Peek(r fabric.RecvOp) (fabric.Message, bool, error) {
+	ch.loop.Lock()
+	if !ch.closed {
+		ch.loop.Poll()
+	}
+	m, found, err := ch.peek(&r)
+	ch.loop.Unlock()
+	if err != nil {
+		err = &fabric.OpError{Op: "peek", Peer: r.From, Err: err}
+	}
+	return m, found, err
+}
+
+func (ch *channel) peek(r *fabric.RecvOp) (seen fabric.Message, found bool, err error) {
+	ep := ch.ep
+	if err = ch.check(&post{kind: fabric.OpRecv, flags: r.Flags}, fabric.Untagged|fabric.Claim); err == nil {
+		err = ch.checkPattern(r)
+	}
+	if err != nil {
+		return seen, false, err
+	}
+	m := ch.space.queue(r.Flags&fabric.Untagged != 0).Messages.Find(match.Pattern{Tag: r.Tag, Ignore: r.Ignore, From: r.From})
+	if m == nil {
+		if p := ep.peer(r.From); p != nil && p.link == nil {
+			err = p.lost
+			ep.linkTo(p)
+		}
+		return seen, false, err
+	}
+	if r.Flags&fabric.Claim != 0 {
+		m.queue.Messages.Remove(m.place)
+		ep.lastTicket++
+		m.queue, m.ticket, ep.claimed[ep.lastTicket] = nil, ep.lastTicket, m
+	}
+	h := m.header
+	return fabric.Message{From: m.flow.link.from, Tag: h.Tag(), Data: h.Data(), Size: m.size, Ticket: m.ticket, HasData: h.Has(wire.WithData)}, true, nil
 }

@@ -1,8 +1,11 @@
 package container
 
-// Groups is a list for each key. It holds no memory while it is empty.
+const smallMap = 64
+
+// Groups is a list for each key.
 type Groups[K comparable, T any] struct {
 	lists map[K]List[T]
+	large bool // the map has grown, and is to be dropped once it is empty
 }
 
 // Add puts a node at the back of its key's list.
@@ -13,6 +16,7 @@ func (g *Groups[K, T]) Add(key K, n *Node[T]) {
 	list := g.lists[key]
 	list.Push(n)
 	g.lists[key] = list
+	g.large = g.large || len(g.lists) > smallMap
 }
 
 // Remove undoes Add.
@@ -22,11 +26,17 @@ func (g *Groups[K, T]) Remove(key K, n *Node[T]) {
 	switch {
 	case !list.Empty():
 		g.lists[key] = list
-	case len(g.lists) == 1:
-		g.lists = nil
+	case len(g.lists) == 1 && g.large:
+		*g = Groups[K, T]{}
 	default:
 		delete(g.lists, key)
 	}
+}
+
+// First returns the first element that has the key, or nil.
+func (g *Groups[K, T]) First(key K) *T {
+	list := g.lists[key]
+	return list.First()
 }
 
 // Append appends the elements that have the key.

@@ -68,6 +68,9 @@ func (q *Receives[R]) Take(tag uint64, from fabric.Peer) *R {
 
 // Find is Take, but leaves the receive where it is.
 func (q *Receives[R]) Find(tag uint64, from fabric.Peer) *R {
+	if q.live > 0 && q.entries[q.head].Matches(tag, from) {
+		return q.entries[q.head].value
+	}
 	if position := q.search(tag, from); position >= 0 {
 		return q.entries[position].value
 	}

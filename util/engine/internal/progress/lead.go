@@ -192,9 +192,10 @@ func (l *Loop) startBackground() {
 	})
 }
 
-// Join waits for the background goroutine of a closed loop. The lock must not be held.
+// Join waits for the background goroutine of a closed loop, if the loop is not nil. The
+// lock must not be held.
 func (l *Loop) Join() {
-	if !l.manual {
+	if l != nil && !l.manual {
 		l.waiting.exited.Sleep(context.Background(), 0)
 	}
 }

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
 )
 
 // An endpoint's link to itself is one connection whose output is its own input.
@@ -9,16 +10,16 @@ import (
 
 const (
 	selfPath   = "self"
-	loopBuffer = 64 << 10
+	selfBuffer = 64 << 10
 )
 
-type loopPort struct {
-	w     *worker
-	links []*loopLink
+type selfPort struct {
+	loop  *progress.Loop
+	links []*selfLink
 }
 
-type loopLink struct {
-	port       *loopPort
+type selfLink struct {
+	port       *selfPort
 	conn       *Conn
 	buf, spare []byte
 }
@@ -29,8 +30,8 @@ func (l *link) loopBack() {
 		return
 	}
 	if ep.self == nil {
-		ep.self = &Host{Log: ep.log, ep: ep, name: selfPath, traits: Traits{Batch: loopBuffer}, port: &loopPort{w: l.w}}
-		l.w.ports = append(l.w.ports, ep.self.port)
+		ep.self = &Host{Log: ep.log, ep: ep, name: selfPath, traits: Traits{Batch: selfBuffer}, port: &selfPort{loop: l.loop}}
+		l.loop.Add(ep.self.port)
 	}
 	c := ep.newConn(ep.self)
 	wire, _ := ep.self.port.Dial(Target{}, c) // it cannot fail
@@ -39,15 +40,15 @@ func (l *link) loopBack() {
 	l.establish(c, ep.nextTerms())
 }
 
-func (p *loopPort) Addresses() []fabric.Address { return nil }
+func (p *selfPort) Addresses() []fabric.Address { return nil }
 
-func (p *loopPort) Dial(_ Target, c *Conn) (Link, error) {
-	l := &loopLink{port: p, conn: c}
+func (p *selfPort) Dial(_ Target, c *Conn) (Link, error) {
+	l := &selfLink{port: p, conn: c}
 	p.links = append(p.links, l)
 	return l, nil
 }
 
-func (p *loopPort) Poll(bool) (busy bool) {
+func (p *selfPort) Poll(bool) (busy bool) {
 	for _, l := range p.links {
 		if data := l.buf; len(data) > 0 {
 			l.buf, l.spare, busy = l.spare[:0], data, true
@@ -58,7 +59,7 @@ func (p *loopPort) Poll(bool) (busy bool) {
 	return busy
 }
 
-func (p *loopPort) Arm() bool {
+func (p *selfPort) Arm() bool {
 	for _, l := range p.links {
 		if len(l.buf) > 0 {
 			return false
@@ -67,17 +68,17 @@ func (p *loopPort) Arm() bool {
 	return true
 }
 
-func (p *loopPort) Close() error { return nil }
+func (p *selfPort) Close() error { return nil }
 
-func (l *loopLink) Send(pieces [][]byte) int {
+func (l *selfLink) Send(pieces [][]byte) int {
 	before := len(l.buf)
 	for _, b := range pieces {
-		l.buf = append(l.buf, b[:min(len(b), loopBuffer-len(l.buf))]...)
+		l.buf = append(l.buf, b[:min(len(b), selfBuffer-len(l.buf))]...)
 	}
-	l.port.w.poke()
+	l.port.loop.WakePoller()
 	return len(l.buf) - before
 }
 
-func (l *loopLink) Shutdown() bool { return true }
-func (l *loopLink) Close()         { l.port.links = without(l.port.links, l) }
-func (l *loopLink) String() string { return "in memory" }
+func (l *selfLink) Shutdown() bool { return true }
+func (l *selfLink) Close()         { l.port.links = without(l.port.links, l) }
+func (l *selfLink) String() string { return "in memory" }

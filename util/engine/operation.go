@@ -1,0 +1,276 @@
+package engine
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/container"
+	"github.com/weft-fabric/weft/util/engine/internal/match"
+	"github.com/weft-fabric/weft/util/engine/internal/sendbuf"
+)
+
+// An operation goes down one of these columns, and may skip steps. From any state
+// it ends by complete: at the bottom, by a cancel, or with its link.
+//
+//	  send               remote access           receive           a peer's access
+//
+//	 parked                 parked               parked
+//	   |                      |                    |
+//	 queued                 queued               posted -> retired     arriving
+//	   |  \               /   |    \               |      (Multi)         |
+//	   |  announced   moving  |  streaming      matched                noticing
+//	   |     |           |    |     |           /  |   \                  |
+//	   |  streaming      |    |  leaving  arriving | moving           streaming
+//	   |  /              | fetching |              |   /                  |
+//	 leaving              \        /            fetching               leaving
+//	   |                   awaiting
+//	awaiting
+type opState uint8
+
+const (
+	opFree      opState = iota
+	opParked            // waits for room, or behind one that does: see fabric.Detach
+	opQueued            // waits for a link, a fence or credit; the peer knows nothing of it
+	opPosted            // a receive in a match queue
+	opRetired           // a Multi buffer that is out of matching, and still being filled
+	opMatched           // a receive that has just been given its message
+	opAnnounced         // a send that awaits the peer's match
+	opStreaming         // has payload left to put in the output
+	opLeaving           // all in the output, and waits for the transport to take it
+	opAwaiting          // sent, and waits for the peer's done frame
+	opFetching          // waits for data frames
+	opArriving          // an eager payload or a peer's write is on its way in
+	opMoving            // the transport has it, as a Transfer
+	opNoticing          // a peer's write whose completion has no room yet
+)
+
+// An operation is one post from its start to its end or, if ch is nil, a peer's
+// remote access that is being served. The first fields are all that a small
+// receive touches.
+type operation struct {
+	state    opState
+	kind     fabric.Op
+	hasData  bool
+	hasRoom  bool // it counts against its send or receive queue
+	hasExtra bool // extra is in use
+	canceled bool // too late, so the link's stall timer watches it
+	ticks    uint8
+	flags    fabric.Flags // with Quiet if success has no completion
+
+	ch      *channel
+	request *request
+	counter counter
+	link    *link // set for all but a receive that is posted, or that ends as it is matched
+	flow    *flow // set for a send or a remote access of the caller's
+	index   *indexEntry
+
+	context, seq      uint64
+	peer              fabric.Peer // whom it names and, once a receive has matched, who sent
+	tag, ignore, data uint64
+	size              int // the length of the message
+	place             match.Place
+	list              *container.List[operation] // that its state keeps it in, if any
+	buffers
+
+	want   int              // how much of the message moves
+	end    sendbuf.Position // of its bytes in the output
+	id     uint64           // by which the peer names it, or 0
+	remote uint64           // the peer's id for its own side
+	extra  *extra           // kept for the next use of the record
+
+	inList, inOwner, inRequest container.Node[operation]
+}
+
+// extra holds what a message in frames never needs.
+type extra struct {
+	owned []byte // from the pool: the copy of an inject, or the payload of an atomic
+
+	transfer Transfer
+	keyBuf   [MaxKey]byte
+	offer    []byte // the key of an offer that stands
+	handle   fabric.HandleParts
+	offset   uint64 // in the region, or in the Multi buffer
+	opened   bool   // a write's first frame has been queued
+
+	served
+
+	parent  *operation // the Multi buffer that this receive is part of
+	parts   int        // that have not ended
+	minFree int
+	err     error // why the buffer was retired
+}
+
+func (o *operation) more() *extra {
+	if o.extra == nil {
+		o.extra = new(extra)
+	}
+	o.hasExtra = true
+	return o.extra
+}
+
+func bySeq(a, b *operation) int { return cmp.Compare(a.seq, b.seq) }
+
+// newOperation starts an operation of the caller's.
+func (ch *channel) newOperation(kind fabric.Op, peer fabric.Peer, context uint64, flags fabric.Flags) *operation {
+	ep := ch.ep
+	o := ep.spareOps.Get()
+	if o == nil {
+		o = makeOperation()
+	}
+	ep.seq++
+	o.ch, o.kind, o.peer, o.context, o.flags, o.seq = ch, kind, peer, context, flags, ep.seq
+	return o
+}
+
+func makeOperation() *operation {
+	o := new(operation)
+	o.inList.Owner, o.inOwner.Owner, o.inRequest.Owner = o, o, o
+	o.pieces = o.firstPiece[:0]
+	return o
+}
+
+// enter moves the operation to a state, and to the list of those in it.
+func (o *operation) enter(list *container.List[operation], s opState) {
+	if o.list != nil {
+		o.list.Remove(&o.inList)
+	} else {
+		o.owner().Push(&o.inOwner)
+	}
+	o.list, o.state = list, s
+	list.Push(&o.inList)
+}
+
+// leaveLists undoes enter.
+func (o *operation) leaveLists() {
+	o.unindex()
+	o.list.Remove(&o.inList)
+	o.owner().Remove(&o.inOwner)
+	o.list = nil
+}
+
+// owner is the list that has the operation in all states but opPosted.
+func (o *operation) owner() *container.List[operation] {
+	if o.ch == nil {
+		return &o.link.ep.served
+	}
+	return &o.ch.space.underway
+}
+
+// wireID returns the id by which the peer is to name the operation.
+func (o *operation) wireID() uint64 {
+	if o.id == 0 {
+		o.id = o.link.ep.ids.Add(o)
+	}
+	return o.id
+}
+
+// complete is the only way out for an operation of the caller's. It goes to a
+// request, or to a counter and to the CQ or the handler.
+func (o *operation) complete(err error) {
+	ch, req, f := o.ch, o.request, o.flow
+	q := ch.recvCQ
+	ch.loop.AssertLocked()
+	if f != nil {
+		q = ch.sendCQ
+		o.link.retract(o)
+		o.moved = o.size
+	} else if o.flags&fabric.Multi != 0 {
+		o.kind, o.size = fabric.OpRelease, o.moved
+	} else if err == nil {
+		ch.ep.stats.Recvs++
+		ch.ep.stats.BytesReceived += uint64(o.moved)
+	}
+	if err != nil || o.moved < o.size {
+		err = o.failure(err)
+	}
+
+	if o.counter != nil && req == nil {
+		o.counter.count(err)
+	}
+	if o.flags&fabric.Quiet == 0 || err != nil || req != nil {
+		c := ch.completion(req, q, err)
+		c.Context, c.Peer, c.Tag, c.Data = o.context, o.peer, o.tag, o.data
+		c.Len, c.Size, c.Offset, c.Op, c.HasData = o.moved, o.size, 0, o.kind, o.hasData
+		if o.hasExtra && o.extra.parent != nil {
+			c.Offset = int(o.extra.offset)
+			o.extra.parent.partEnded()
+		}
+	}
+	if req != nil {
+		req.remove(o)
+	}
+
+	if f != nil {
+		f.ended(o, err)
+		return
+	}
+	if o.hasRoom {
+		ch.recvs--
+	}
+	ch.ep.recycle(o)
+	if ch.wantsRoom || !ch.parked.Empty() {
+		ch.recvRoomMade()
+	}
+}
+
+// failure counts an operation that has failed or, if err is nil, was truncated.
+// It returns the error for its completion.
+func (o *operation) failure(err error) error {
+	op := o.kind
+	switch {
+	case op == fabric.OpRelease:
+		op = fabric.OpRecv
+	case err == nil:
+		err = fmt.Errorf("%w: kept %d of its %d bytes, and dropped %d", fabric.ErrTruncated, o.moved, o.size, o.size-o.moved)
+	default:
+		o.moved = 0
+	}
+	o.ch.ep.stats.Errors++
+	e := &fabric.OpError{Op: op.String(), Peer: o.peer, Err: err}
+	if o.link != nil {
+		e.Addr = o.link.describe()
+	}
+	return e
+}
+
+// abort ends any operation whose link is down.
+func (o *operation) abort() {
+	switch {
+	case o.ch == nil:
+		o.link.finishServing(o)
+	case o.flags&fabric.Detach != 0 && o.request != nil:
+		o.request.remove(o) // a lost peer is for the handler to hear of
+		fallthrough
+	default:
+		o.complete(o.link.err)
+	}
+}
+
+// recycle ends an operation's life. It clears what the next user does not set.
+func (ep *endpoint) recycle(o *operation) {
+	if o.link != nil || o.list != nil || o.hasExtra {
+		ep.clearRarelyUsed(o)
+	}
+	o.dropBuffers()
+	o.state, o.ch, o.counter = opFree, nil, nil
+	o.data, o.size, o.moved, o.hasData, o.hasRoom = 0, 0, 0, false, false
+	ep.spareOps.Put(o)
+}
+
+func (ep *endpoint) clearRarelyUsed(o *operation) {
+	if o.list != nil {
+		o.leaveLists()
+	}
+	if o.canceled {
+		o.link.cancelEnded()
+	}
+	if o.id != 0 {
+		ep.ids.Remove(o.id)
+	}
+	if o.hasExtra {
+		ep.loop.Buffers.Put(o.extra.owned)
+		*o.extra = extra{}
+	}
+	o.link, o.flow, o.id, o.want, o.canceled, o.hasExtra = nil, nil, 0, 0, false, false
+}

@@ -1,0 +1,252 @@
+package engine
+
+import (
+	"slices"
+
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/container"
+	"github.com/weft-fabric/weft/util/engine/internal/progress"
+	"github.com/weft-fabric/weft/util/engine/internal/sendbuf"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
+)
+
+const (
+	cacheLine   = 64
+	copyLimit   = 1024    // a queued payload up to this size is copied, not lent
+	maxData     = 1 << 20 // the largest payload of a data frame that this side sends
+	flushRounds = 4       // calls of Send before other links get a turn
+)
+
+// output is what a link has yet to hand to its transport, and who waits for that.
+type output struct {
+	sendbuf.Buffer
+	progress.Output
+	ready         bool // the link is up, and the transport may take more
+	shortcutLimit int  // the largest message for trySend; -1 unless it is ready
+	joinLimit     int  // a lone payload up to this size is joined to its header
+	batch         int  // see Traits
+	burst         sendbuf.Burst
+
+	injects []inject                  // by their ends
+	leaving container.List[operation] // likewise
+	bulk    container.List[operation] // with payload still to be queued
+
+	replies    int // since repliesEnd was sent
+	repliesEnd sendbuf.Position
+}
+
+// An inject is what is kept of one that trySend put in the output, to report a failure.
+type inject struct {
+	ch                      *channel
+	context, tag, data, seq uint64
+	size                    int
+	end                     sendbuf.Position
+}
+
+func (l *link) noteInject(ch *channel, s *fabric.SendOp, size int) {
+	out, ep, n := &l.out, l.ep, len(l.out.injects)
+	if n == cap(out.injects) {
+		l.growInjects()
+	}
+	out.injects = out.injects[:n+1]
+	i := &out.injects[n]
+	i.ch, i.context, i.tag, i.data, i.seq, i.size, i.end = ch, s.Context, s.Tag, s.Data, ep.seq, size, out.End()
+	l.pending++
+	ep.pending++
+}
+
+// growInjects takes a list that another link has finished with, if it can.
+func (l *link) growInjects() {
+	out, spare := &l.out, &l.ep.spareInjects
+	if last := len(*spare) - 1; out.injects == nil && last >= 0 {
+		out.injects, *spare = (*spare)[last], (*spare)[:last]
+	}
+	out.injects = slices.Grow(out.injects, 1)
+}
+
+// releaseOutput gives back the memory of an empty output, so that an idle link holds none.
+func (l *link) releaseOutput() {
+	const keptLists = 64
+	out, spare := &l.out, &l.ep.spareInjects
+	out.Release()
+	if out.injects != nil && len(*spare) < keptLists {
+		*spare = append(*spare, out.injects)
+	}
+	out.injects = nil
+}
+
+// failInjects reports the injects that a dead link has not sent.
+func (l *link) failInjects() {
+	ep := l.ep
+	for _, i := range l.out.injects {
+		err := &fabric.OpError{Op: fabric.OpSend.String(), Peer: l.from, Addr: l.describe(), Err: l.err}
+		ep.stats.Errors++
+		ep.undelivered(err)
+		i.ch.raise(i.ch.sendCQ, fabric.Completion{
+			Op: fabric.OpSend, Context: i.context, Peer: l.from, Tag: i.tag, Data: i.data, Size: i.size, Err: err,
+		})
+		l.outboundEnded(i.seq, err)
+	}
+}
+
+// queueFrame queues a header. The caller queues its payload next.
+func (l *link) queueFrame(h wire.Header) {
+	h.Put(l.out.Reserve(wire.HeaderSize))
+	l.flushSoon()
+}
+
+// queueControl queues a frame, and returns its payload to be filled in.
+func (l *link) queueControl(h wire.Header) []byte {
+	l.queueFrame(h)
+	return l.out.Reserve(h.Length())
+}
+
+// reply queues a frame that the peer caused. Credit bounds those of an honest
+// peer, and one that sends on without reading them loses its link.
+func (l *link) reply(h wire.Header) {
+	if l.err != nil {
+		return
+	}
+	out, cfg := &l.out, &l.ep.cfg
+	if out.Sent(out.repliesEnd) {
+		out.replies, out.repliesEnd = 0, out.End()+wire.HeaderSize
+	}
+	out.replies++
+	if out.replies > 4*cfg.Announcements+len(l.flows)*(cfg.Window/32+8*cfg.Depth) {
+		l.violate("it keeps sending, and reads no answers")
+		return
+	}
+	l.queueFrame(h)
+}
+
+// queuePayload queues the next n bytes of an operation.
+func (l *link) queuePayload(o *operation, n int) {
+	for n > 0 {
+		piece := o.ahead(n)
+		if len(piece) > copyLimit && o.flags&fabric.Inject == 0 {
+			l.out.Lend(piece)
+		} else {
+			copy(l.out.Reserve(len(piece)), piece)
+		}
+		o.advance(len(piece))
+		n -= len(piece)
+	}
+}
+
+// awaitSent notes that the operation's last byte is the output's last.
+func (l *link) awaitSent(o *operation) {
+	o.end = l.out.End()
+	o.enter(&l.out.leaving, opLeaving)
+}
+
+// stream queues o.want bytes of an operation, a batch at a time, so that small
+// frames can pass between them.
+func (l *link) stream(o *operation) {
+	o.enter(&l.out.bulk, opStreaming)
+	l.flushSoon()
+}
+
+func (l *link) queueBatch() {
+	out := &l.out
+	for o := out.bulk.First(); o != nil && out.Len() < out.batch; o = out.bulk.First() {
+		n := min(o.want-o.moved, out.batch, maxData)
+		h := wire.Data(0, n, o.remote)
+		if o.flags&fabric.Delivered != 0 {
+			h = wire.Data(wire.Ack, n, o.remote)
+		}
+		if o.kind == fabric.OpWrite {
+			h = wire.WriteData(n)
+			if !o.extra.opened {
+				o.extra.opened = true
+				l.queueAccess(wire.KindWrite, o)
+			}
+		}
+		if n > 0 {
+			h.Put(out.Reserve(wire.HeaderSize))
+			l.queuePayload(o, n)
+		}
+		l.stall.activity++
+		if o.moved == o.want {
+			l.awaitSent(o)
+		}
+	}
+}
+
+// flushSoon has the output sent when the present call ends, unless it has been left
+// for the next poll and is still small.
+func (l *link) flushSoon() {
+	if !l.out.Deferred() || l.out.Len() >= sendbuf.ChunkSize {
+		l.loop.FlushSoon(&l.out.Output)
+	}
+}
+
+// InBurst implements [progress.Flusher].
+func (l *link) InBurst() bool {
+	out := &l.out
+	return out.burst.Costly() && !out.burst.Enough(out.Len()) && out.bulk.Empty() && out.burst.Follows(l.loop.Polls())
+}
+
+// Flush hands the output to the transport.
+func (l *link) Flush() {
+	out := &l.out
+	for round := 0; out.ready && (out.Len() > 0 || !out.bulk.Empty()); round++ {
+		if round == flushRounds {
+			l.loop.DeferFlush(&out.Output)
+			return
+		}
+		l.queueBatch()
+		pieces, offered := out.Offer()
+		n := l.via.Send(pieces)
+		if out.burst.Costly() && !l.loop.Polling() {
+			out.burst.Sent(l.loop.Polls())
+		}
+		if n < offered {
+			l.block()
+		}
+		out.Taken(n)
+		l.endSent()
+	}
+	if out.Len() == 0 && !out.Deferred() {
+		l.releaseOutput()
+	}
+}
+
+// endSent moves on the injects and operations whose bytes the transport has.
+func (l *link) endSent() {
+	out, ep := &l.out, l.ep
+	sent := len(out.injects)
+	for sent > 0 && !out.Sent(out.injects[sent-1].end) {
+		sent--
+	}
+	if len(ep.flushes) > 0 || ep.closing {
+		for _, i := range out.injects[:sent] {
+			l.outboundEnded(i.seq, nil)
+		}
+	} else {
+		l.pending -= sent
+		ep.pending -= sent
+	}
+	out.injects = out.injects[:copy(out.injects, out.injects[sent:])]
+
+	for o := out.leaving.First(); o != nil && out.Sent(o.end); o = out.leaving.First() {
+		switch {
+		case o.ch == nil:
+			l.finishServing(o)
+		case o.kind == fabric.OpWrite || o.flags&fabric.Delivered != 0:
+			o.enter(&l.active, opAwaiting)
+		default:
+			o.complete(nil)
+		}
+	}
+}
+
+// block waits for Conn.Writable. A port that was armed has to be armed anew for that.
+func (l *link) block() {
+	l.out.ready, l.out.shortcutLimit = false, -1
+	l.loop.WakePoller()
+}
+
+func (l *link) unblock() {
+	l.out.ready, l.out.shortcutLimit = true, l.eagerLimit
+	l.flushSoon()
+}

@@ -1,0 +1,112 @@
+package engine
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
+)
+
+// An endpoint has a port on each transport, and its name comes from theirs.
+
+// openPorts goes from the last medium to the first. The last is the most general,
+// so it settles a well-known address's free port for the others.
+func (ep *endpoint) openPorts(listen netip.AddrPort) error {
+	ep.hosts = make([]*Host, len(ep.media))
+	var addresses []fabric.Address
+	for i := len(ep.media) - 1; i >= 0; i-- {
+		m := &ep.media[i]
+		if m.err != nil {
+			continue
+		}
+		h := &Host{
+			Endpoint: ep.cfg, Domain: ep.dom.cfg, Listen: listen, Log: ep.log.With("transport", m.name),
+			ep: ep, name: m.name, traits: m.traits,
+		}
+		if h.port, m.err = m.device.OpenPort(h); m.err != nil {
+			// Going on would split a well-known address between two owners.
+			if listen.IsValid() && len(addresses) == 0 {
+				return m.err
+			}
+			h.Log.Info("transport is unavailable", "error", m.err)
+			continue
+		}
+		ep.hosts[i] = h
+		ep.loop.Add(h.port)
+		if r, ok := h.port.(Registrar); ok {
+			ep.registrar, ep.registers = h, r
+		}
+		own := slices.Clone(h.port.Addresses())
+		for j := range own {
+			own[j].Transport = m.name
+		}
+		if !listen.IsValid() {
+			addresses = append(own, addresses...)
+		} else if addresses = append(addresses, own...); len(own) > 0 {
+			if first, err := netip.ParseAddrPort(own[0].Addr); err == nil {
+				listen = netip.AddrPortFrom(listen.Addr(), first.Port())
+			}
+		}
+	}
+	if err := noneAvailable(ep.media); err != nil {
+		return err
+	}
+	if listen.IsValid() {
+		return ep.nameWellKnown(addresses)
+	}
+	ep.dom.world.random(ep.identity.Secret[:])
+	ep.identity.Claims = []handshake.NameClaim{ep.identity.Secret.Claim()}
+	var err error
+	ep.name, err = fabric.NameParts{Secret: ep.identity.Secret, Host: ep.av.table.Host, Addresses: addresses}.Name()
+	return err
+}
+
+// nameWellKnown names the endpoint by its best address, and has it answer to all.
+func (ep *endpoint) nameWellKnown(addresses []fabric.Address) error {
+	if len(addresses) == 0 {
+		return errors.New("the transport has no address")
+	}
+	best := max(0, slices.IndexFunc(addresses, func(a fabric.Address) bool { return !a.Local }))
+	name, err := fabric.NameParts{WellKnown: addresses[best].Addr}.Name()
+	if err != nil {
+		return err
+	}
+	ep.name = name.WithKey(ep.cfg.Key)
+	ep.identity.Secret = ep.name.Parts().Secret
+	for _, a := range addresses {
+		if addr, err := netip.ParseAddrPort(a.Addr); err == nil && len(ep.identity.Claims) < handshake.MaxClaims {
+			if c := ep.identity.Secret.ClaimAt(addr, ep.av.table.Host); !slices.Contains(ep.identity.Claims, c) {
+				ep.identity.Claims = append(ep.identity.Claims, c)
+			}
+		}
+	}
+	return nil
+}
+
+func (ep *endpoint) closePorts() error {
+	var errs []error
+	for _, h := range append(ep.hosts, ep.self) {
+		if h != nil {
+			ep.loop.Remove(h.port)
+			errs = append(errs, h.port.Close())
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// report adds the ports' counts, each under its transport's name.
+func (ep *endpoint) report(into map[string]uint64) {
+	for _, h := range ep.hosts {
+		if h == nil {
+			continue
+		}
+		if r, ok := h.port.(Reporter); ok {
+			r.Report(func(name string, value uint64) {
+				into[h.name+"."+strings.TrimPrefix(name, h.name+".")] = value
+			})
+		}
+	}
+}

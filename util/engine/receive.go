@@ -1,0 +1,347 @@
+package engine
+
+import (
+	"fmt"
+
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/short"
+	"github.com/weft-fabric/weft/util/engine/internal/container"
+	"github.com/weft-fabric/weft/util/engine/internal/credit"
+	"github.com/weft-fabric/weft/util/engine/internal/match"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
+)
+
+// A message coming up. The first half of this file posts a receive, and the second
+// takes frames from a link. Whichever of the two comes later finds the other in
+// the channel's match queue.
+
+const recvFlags = postFlags | fabric.Untagged | fabric.Multi
+
+// Recv is written twice, since a promoted method would copy the RecvOp once more.
+
+func (ep *endpoint) Recv(buf []byte, r fabric.RecvOp) error {
+	ep.loop.Lock()
+	err := ep.recv(buf, &r)
+	ep.loop.Unlock()
+	return err
+}
+
+func (ch *openChannel) Recv(buf []byte, r fabric.RecvOp) error {
+	ch.loop.Lock()
+	err := ch.recv(buf, &r)
+	ch.loop.Unlock()
+	return err
+}
+
+func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
+	ep := ch.ep
+	plain := uint64(r.Flags)|uint64(len(r.Rest))|uint64(r.Claimed) == 0 && r.Counter == nil && ch.takes(r.Request)
+	if !plain || r.From != fabric.AnyPeer && ep.knownPeer(r.From) == nil {
+		if err := ch.checkRecv(buf, r); err != nil {
+			return refusal(fabric.OpRecv, r.From, err)
+		}
+	}
+	if r.Request == nil && (ch.recvQueueFull() || ch.crowded(ch.recvCQ, isQuiet(r.Flags, r.Counter))) {
+		return ch.refuseRecv(r.Flags)
+	}
+
+	o := ch.newOperation(fabric.OpRecv, r.From, r.Context, r.Flags)
+	o.tag, o.ignore = r.Tag, r.Ignore
+	o.add(buf)
+	if !plain {
+		o.addAll(r.Rest)
+		o.setCounter(r.Counter)
+		if r.Flags&fabric.Multi != 0 {
+			o.more().minFree = max(r.MinFree, 1)
+		}
+	}
+	if r.Request != nil {
+		r.Request.(*request).add(o)
+	}
+	switch {
+	case r.Claimed != 0:
+		o.takeRoom(&ch.recvs)
+		ep.deliver(ep.claimed[r.Claimed], o)
+	case !ch.parked.Empty() || r.Flags&fabric.Detach != 0 && ch.recvQueueFull():
+		o.enter(&ch.parked, opParked)
+	default:
+		ch.startRecv(o)
+	}
+	return nil
+}
+
+func (ch *channel) checkRecv(buf []byte, r *fabric.RecvOp) error {
+	err := ch.check(&post{fabric.OpRecv, r.From, r.Context, r.Flags, r.Counter, r.Request, buf, r.Rest}, recvFlags)
+	if err == nil {
+		err = ch.checkPattern(r)
+	}
+	if err == nil {
+		err = checkMulti(buf, r)
+	}
+	if m := ch.ep.claimed[r.Claimed]; err == nil && r.Claimed != 0 && (m == nil || m.flow.number != ch.number) {
+		err = fmt.Errorf("%w: the ticket is unknown on this channel, or was used", fabric.ErrNotFound)
+	}
+	return err
+}
+
+// checkPattern checks what a receive or a peek asks for.
+func (ch *channel) checkPattern(r *fabric.RecvOp) error {
+	if r.From != fabric.AnyPeer && r.Claimed == 0 && !ch.ep.isPeer(r.From) {
+		return fabric.ErrBadPeer
+	}
+	return checkUntagged(r.Flags, r.Tag|r.Ignore)
+}
+
+func (o *operation) pattern() match.Pattern {
+	return match.Pattern{Tag: o.tag, Ignore: o.ignore, From: o.peer}
+}
+
+// startRecv gives a receive the oldest message that waits for it, or posts it.
+func (ch *channel) startRecv(o *operation) {
+	o.takeRoom(&ch.recvs)
+	q, from := ch.space.queue(o.flags&fabric.Untagged != 0), o.peer
+	if o.flags&fabric.Multi != 0 {
+		if !ch.ep.postMulti(q, o) {
+			return
+		}
+	} else if m := q.Messages.Find(o.pattern()); m != nil {
+		ch.ep.deliver(m, o)
+		return
+	} else {
+		o.state, o.place = opPosted, q.Receives.Post(o.pattern(), o)
+	}
+	if from != fabric.AnyPeer && ch.ep.linkOf(from) == nil {
+		ch.ep.watchSender(o)
+	}
+}
+
+// watchSender makes the link whose loss would end a receive from one peer.
+func (ep *endpoint) watchSender(o *operation) {
+	if p := ep.peer(o.peer); p != nil {
+		ep.linkTo(p)
+	} else {
+		o.withdraw(fabric.ErrBadPeer) // it was removed after the check
+	}
+}
+
+// withdraw ends a receive that is still posted.
+func (o *operation) withdraw(err error) {
+	if o.flags&fabric.Multi != 0 {
+		o.retire(err)
+		return
+	}
+	o.unpost()
+	o.complete(err)
+}
+
+func (o *operation) unpost() {
+	o.ch.space.queue(o.flags&fabric.Untagged != 0).Receives.Remove(o.place)
+	o.unindex()
+}
+
+// input is where a link stands in its peer's stream of frames.
+type input struct {
+	wire.Decoder
+	arrivals uint64 // counts calls of receive
+
+	// Where the payload that is arriving goes: to an operation's buffers, or else
+	// to one from the pool. The bytes after the first keep are dropped.
+	op     *operation
+	pooled []byte
+	keep   int
+
+	write     *operation                        // the peer's write that write-data frames continue
+	announced container.Groups[uint64, message] // see onWithdraw
+}
+
+// receive takes the next bytes of the stream.
+func (l *link) receive(data []byte) {
+	l.loop.AssertLocked()
+	l.in.arrivals++
+	for len(data) > 0 && l.err == nil {
+		var h wire.Header
+		if l.in.AtHeader(data) {
+			h, data = wire.Parse(data), data[wire.HeaderSize:]
+		} else if l.in.Left() > 0 {
+			data = l.absorb(data)
+			continue
+		} else {
+			var whole bool
+			if h, data, whole = l.in.Assemble(data); !whole {
+				return
+			}
+		}
+
+		switch {
+		case h.Channel() >= wire.MaxChannels:
+			l.violate("a channel number out of range")
+		case h.Kind() == wire.KindEager:
+			data = l.onEager(h, data)
+		case h.Kind() == wire.KindData:
+			l.onData(h)
+		case h.Kind() == wire.KindWriteData:
+			l.onWriteData(h)
+		case h.Length() > wire.MaxControl:
+			l.violate("an oversized frame")
+		case h.Length() > len(data):
+			l.expectPooled(h)
+		default:
+			l.onControl(h, data[:h.Length()])
+			data = data[h.Length():]
+		}
+	}
+}
+
+func (l *link) onControl(h wire.Header, body []byte) {
+	switch h.Kind() {
+	case wire.KindAnnounce:
+		l.onAnnounce(h, body)
+	case wire.KindFetch:
+		l.onFetch(h)
+	case wire.KindDone:
+		l.onDone(h)
+	case wire.KindWithdraw:
+		l.onWithdraw(h)
+	case wire.KindCredit:
+		f := l.flow(h.Channel())
+		f.credit.PeerFull = h.Has(wire.Full)
+		f.earn(h.Bytes(), h.Slots())
+	case wire.KindRead, wire.KindWrite, wire.KindTouch:
+		l.onAccess(h, body)
+	case wire.KindAtomic:
+		l.onAtomic(h, body)
+	case wire.KindGoodbye:
+		l.fail(lost(fabric.ErrPeerClosed))
+	default:
+		l.violate("an unknown kind of frame")
+	}
+}
+
+// onEager starts on a message whose payload follows, and returns the bytes after
+// what it used.
+func (l *link) onEager(h wire.Header, data []byte) []byte {
+	f, size := l.flow(h.Channel()), h.Length()
+	if !f.account.Affords(credit.Bytes, credit.Cost(size)) {
+		l.violate("a message beyond its credit")
+		return nil
+	}
+	if n := h.PiggybackCredit(); n != 0 {
+		f.earn(n, 0)
+	}
+	switch o := f.matchReceive(h, size); {
+	case o == nil:
+		l.expectPooled(h)
+	case len(data) < size:
+		o.link = l
+		o.enter(&l.active, opArriving)
+		l.expect(h, o, min(size, o.room))
+	default:
+		if len(o.pieces) == 1 && size <= o.room {
+			short.Copy(o.pieces[0], data[:size])
+			o.moved = size
+		} else {
+			o.link = l // for the error, if it is truncated
+			o.fill(data[:size])
+		}
+		o.complete(nil)
+		f.eagerEnded(h, wire.OK)
+		return data[size:]
+	}
+	return data
+}
+
+// matchReceive takes the receive that a message goes to, or returns nil.
+func (f *flow) matchReceive(h wire.Header, size int) (o *operation) {
+	from := f.link.from
+	if h.Has(wire.Untagged) {
+		o = f.matchUntagged(h.Tag(), size)
+	} else {
+		o = f.space.tagged.Receives.Take(h.Tag(), from)
+	}
+	if o != nil {
+		o.unindex()
+		o.state, o.peer, o.tag, o.data, o.size, o.hasData = opMatched, from, h.Tag(), h.Data(), size, h.Has(wire.WithData)
+	}
+	return o
+}
+
+// eagerEnded follows an eager message that was not stored.
+func (f *flow) eagerEnded(h wire.Header, s wire.Status) {
+	f.account.RefundBytes(credit.Cost(h.Length()))
+	if h.Has(wire.Ack) {
+		f.link.reply(wire.Done(h.ID(), s))
+	}
+}
+
+// The rest is for a payload that does not come in one piece with its header, or
+// that has no receive.
+
+// expect sends the first keep bytes of a frame's payload to the buffers of o.
+func (l *link) expect(h wire.Header, o *operation, keep int) {
+	l.in.Expect(h)
+	l.in.op, l.in.keep = o, keep
+}
+
+func (l *link) expectPooled(h wire.Header) {
+	l.in.Expect(h)
+	l.in.pooled, l.in.keep = l.loop.Buffers.Get(h.Length()), h.Length()
+	if h.Length() == 0 {
+		l.onPayloadEnd()
+	}
+}
+
+// place returns where the next bytes go, or nil if they are not payload to keep.
+func (in *input) place() []byte {
+	switch {
+	case in.keep == 0:
+		return nil
+	case in.op != nil:
+		return in.op.ahead(in.keep)
+	}
+	return in.pooled[len(in.pooled)-in.keep:]
+}
+
+// placed notes that n bytes have been put at place.
+func (l *link) placed(n int) {
+	if l.in.op != nil {
+		l.in.op.advance(n)
+		l.stall.activity++
+	}
+	l.in.keep -= n
+	if l.in.Consume(n) {
+		l.onPayloadEnd()
+	}
+}
+
+// absorb takes payload, and returns the bytes after it.
+func (l *link) absorb(data []byte) []byte {
+	if place := l.in.place(); place != nil {
+		n := copy(place, data)
+		l.placed(n)
+		return data[n:]
+	}
+	n := min(len(data), l.in.Left())
+	if l.in.Consume(n) {
+		l.onPayloadEnd()
+	}
+	return data[n:]
+}
+
+func (l *link) onPayloadEnd() {
+	h, o, pooled := l.in.Header(), l.in.op, l.in.pooled
+	l.in.op, l.in.pooled = nil, nil
+	switch {
+	case h.Kind() == wire.KindData:
+		l.onDataEnd(h, o)
+	case h.Kind() == wire.KindWriteData:
+		l.onWriteDataEnd()
+	case h.Kind() != wire.KindEager:
+		l.onControl(h, pooled)
+		l.loop.Buffers.Put(pooled)
+	case o != nil:
+		o.complete(nil)
+		l.flow(h.Channel()).eagerEnded(h, wire.OK)
+	default:
+		l.flow(h.Channel()).onUnexpected(h, pooled)
+	}
+}
