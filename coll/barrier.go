@@ -2,7 +2,6 @@ package coll
 
 import (
 	"encoding/binary"
-	"errors"
 	"math/rand/v2"
 	"reflect"
 
@@ -17,8 +16,14 @@ type offload struct {
 	planned bool           // the vote has been started
 	barrier fabric.Barrier // what the provider offered
 	adopted bool           // every member has one
-	running bool           // the running collective awaits its completion
 	lost    error          // some member's link has gone down
+	running bool           // the group's head awaits the provider's completion
+
+	// For watch.go.
+	watched bool
+	polls   int
+	polling bool // a barrierPolled is on its way
+	brief   briefContext
 }
 
 func (o *offload) drop() {
@@ -106,53 +111,32 @@ func (g *Group) offloadStep(op *operation, s *step) error {
 			op.bytes(&s.at)[0] = 1
 		}
 	case s.action == doAdopt:
-		if o.adopted = op.bytes(&s.at)[0] == 1 && o.barrier != nil; !o.adopted {
+		o.adopted = op.bytes(&s.at)[0] == 1 && o.barrier != nil
+		if !o.adopted {
 			o.drop()
 		}
 	case o.adopted && o.lost != nil:
 		return o.lost // it cannot have passed a barrier that we have not entered
 	case o.adopted:
-		if err := g.watchPrevious(op); err != nil {
-			return err
-		}
-		g.pending++
-		o.running = true // if Start fails, the revocation leaves the round
-		op.round, op.pc = len(op.plan.steps), len(op.plan.steps)-1
-		return o.barrier.Start(offloadContext)
+		o.running, o.watched, o.polls = true, false, 0 // if Start fails, the revocation undoes this
+		op.pc = len(op.plan.steps)
+		return o.barrier.Start(barrierEnded)
 	}
 	return nil
 }
 
-// watchPrevious posts a receive for the message with which any other collective
-// would start. An offloaded barrier sends none, so nothing else would find out
-// members that disagree. It has no buffer, so the barrier does not wait for it.
-func (g *Group) watchPrevious(op *operation) error {
-	return g.data.Recv(nil, fabric.RecvOp{
-		From: g.members[op.plan.ahead(-1)].peer, Tag: g.tag(op.ticket, 0),
-		Context: watchContext | op.ticket, Flags: fabric.NotifyReady,
-	})
-}
-
-// endWatch takes that receive's completion. A lost member is for the provider
-// to report, since it may have passed the barrier and left.
-func (g *Group) endWatch(c *fabric.Completion) {
-	if c.Err == nil || errors.Is(c.Err, fabric.ErrTruncated) {
-		previous, own := (g.rank+g.Size()-1)%g.Size(), signature(barrier)<<kindShift
-		g.fail(c.Context&^watchContext, g.mismatch(previous, signature(c.Data), own))
+// endBarrier takes the provider's completion. A revocation stops waiting for that, and
+// leaves the barrier open: to close it would show the other members a loss, ahead of
+// the notice with the real cause.
+func (g *Group) endBarrier(err error) {
+	if !g.offload.running {
+		return
 	}
-}
-
-// leaveOffloadedRound stops waiting for the provider, and reports whether we
-// were. A revocation leaves the barrier open: to close it would show the other
-// members a loss, ahead of the notice with the real cause.
-func (g *Group) leaveOffloadedRound() bool {
-	was := g.offload.running
-	if was {
-		g.offload.running = false
-		g.pending--
-		_ = g.data.Cancel(watchContext | g.head.ticket) // not found if it has ended
+	g.offload.running = false
+	g.openings.cancel(g.head.ticket)
+	if err != nil {
+		g.fail(g.head.ticket, err)
 	}
-	return was
 }
 
 // offer asks the provider for a barrier. Rank 0 chooses the ID.

@@ -127,7 +127,7 @@ func (g *Group) prepareAllgatherv(op *operation, c *call) error {
 		return invalid("src has %d elements; want counts[%d], which is %d", n, g.rank, counts[g.rank])
 	}
 	p := &op.plan
-	op.shape, op.pair = shape{signature: c.sign(hashCounts(counts))}, false
+	op.shape = shape{signature: c.sign(hashCounts(counts))}
 	p.reset(g.rank, g.Size())
 	total := 0
 	for rank, n := range counts {

@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"math"
 	"sync"
-	"sync/atomic"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/request"
 )
 
 // Channels is how many channel numbers a group takes. The second carries
@@ -56,27 +56,37 @@ type Group struct {
 	rank     int
 	id       uint32
 	ranks    map[fabric.Peer]int
+	wakes    fabric.Counter // see sleep
+
+	mu      optionalMutex // guards all below
+	members []member
+	closed  bool
 
 	// Collectives are numbered from 1 by their tickets, and end in that order.
-	ended      fabric.Counter
-	failedFrom atomic.Uint64 // the first ticket that ended in an error
+	started, ended uint64     // the last ticket that did so
+	failedFrom     uint64     // the first that ended in an error
+	head, tail     *operation // in flight; only head is running
+	spare          []*operation
 
-	mu         optionalMutex // guards all below
-	members    []member
-	started    uint64     // the last ticket given out
-	head, tail *operation // in flight; only head is running
-	free       *operation
-	pending    int       // head's posts that have not completed
-	scratch    []byte    // head's working space
-	wrapped    [1][]byte // the second piece of the message being posted
+	callerRuns bool           // head is run by its caller, and not by the handler
+	round      fabric.Request // for head's posts
+	posted     bool           // round has posts whose completions were not yet taken
+	notifying  bool           // the handler will be told when they have ended
+	scratch    []byte         // head's working space
+	wrapped    [1][]byte      // the second piece of the message being posted
+
+	sleeping  bool   // some goroutine may be waiting on wakes
+	wakeCount uint64 // the value of wakes
+
+	openings   openings
 	revocation revocation
 	offload    offload
-	closed     bool
 }
 
 type member struct {
-	peer fabric.Peer
-	lost error // why its link went down; messages may be missing since then
+	peer    fabric.Peer
+	lost    error // why its link went down; messages may be missing since then
+	awaited int   // the size of its message in this round
 }
 
 type optionalMutex struct {
@@ -107,8 +117,7 @@ func NewGroup(ep fabric.Endpoint, cfg Config) (*Group, error) {
 	}
 	g.mu.off = cfg.SingleGoroutine
 	g.offload.refuse = cfg.NoOffload
-	g.failedFrom.Store(math.MaxUint64)
-	g.revocation.from = math.MaxUint64
+	g.failedFrom, g.revocation.from = math.MaxUint64, math.MaxUint64
 	err := g.enrol(cfg)
 	if err == nil {
 		err = g.open(cfg.Channel)
@@ -151,16 +160,23 @@ func (g *Group) open(number int) (err error) {
 	g.mu.lock() // a handler may run as soon as its channel is open
 	defer g.mu.unlock()
 	defer func() { g.closed = err != nil }()
-	if g.ended, err = g.ep.OpenCounter(); err != nil {
+	g.wakes, err = g.ep.OpenCounter()
+	if err != nil {
 		return err
 	}
-	if g.control, err = g.ep.OpenChannel(fabric.ChannelConfig{Number: number + 1, Handler: g.handleControl}); err != nil {
+	g.control, err = request.OpenChannel(g.ep, fabric.ChannelConfig{Number: number + 1, Handler: g.handleControl})
+	if err != nil {
 		return err
 	}
-	if g.data, err = g.ep.OpenChannel(fabric.ChannelConfig{Number: number, Handler: g.dataHandler(), ReportLoss: true}); err != nil {
+	g.data, err = request.OpenChannel(g.ep, fabric.ChannelConfig{Number: number, Handler: g.handleData, ReportLoss: true})
+	if err != nil {
 		return errors.Join(err, g.control.Close())
 	}
-	if err = g.listen(); err != nil {
+	g.round, err = g.data.NewRequest()
+	if err == nil {
+		err = g.listen()
+	}
+	if err != nil {
 		return errors.Join(err, g.data.Close(), g.control.Close())
 	}
 	return nil
@@ -172,36 +188,47 @@ func (g *Group) Rank() int { return g.rank }
 // Size returns the number of members.
 func (g *Group) Size() int { return len(g.members) }
 
-// Close frees the group's channels. It does not wait for the other members,
-// and does not disturb a collective that the caller has finished. If any is
+// Close frees the group's channels. It does not wait for the other members to
+// close, and does not disturb a collective that the caller has finished. If any is
 // still in flight, Close revokes the group and waits for the buffers to come
 // back. A handler must not call it. A second Close does nothing.
+//
+// If the caller has finished a collective that the previous rank has yet to start,
+// Close waits for that, for at most 5 seconds. If that rank turned out to disagree,
+// or was lost, and no collective has said so, Close does.
 func (g *Group) Close() error {
-	g.mu.lock()
-	if g.closed {
-		g.mu.unlock()
+	if !g.drain() {
 		return nil
 	}
-	g.closed = true
-	if g.head != nil {
-		g.fail(g.head.ticket, fabric.ErrClosed)
-		g.advance(false)
-	}
-	last := g.started
-	g.mu.unlock()
-
-	_ = g.ended.Wait(context.Background(), last) // fails only if the endpoint is closed, which frees the buffers too
 	g.deliverNotices()
 
 	g.mu.lock()
 	defer g.mu.unlock()
 	g.leaveWord()
 	g.offload.drop()
-	g.free, g.scratch = nil, nil
-	if err := errors.Join(g.data.Close(), g.control.Close()); !errors.Is(err, fabric.ErrClosed) {
-		return err
+	g.spare, g.scratch = nil, nil
+	err := errors.Join(g.data.Close(), g.control.Close())
+	switch {
+	case g.revocation.unreported:
+		return &fabric.OpError{Op: "close group", Err: g.revocation.err}
+	case errors.Is(err, fabric.ErrClosed):
+		return nil
 	}
-	return nil
+	return err
+}
+
+// drain ends all that the group is doing. It reports false if Close was called before.
+func (g *Group) drain() bool {
+	g.mu.lock()
+	defer g.mu.unlock()
+	if g.closed {
+		return false
+	}
+	g.closed = true
+	g.abandon(fabric.ErrClosed)
+	_ = g.awaitEnd(context.Background(), g.started) // fails only if the endpoint is closed, which frees the buffers too
+	g.awaitOpenings()
+	return true
 }
 
 func invalid(format string, args ...any) error { // any: as in fmt

@@ -210,8 +210,7 @@ func TestTicketsOutgrowTheTag(t *testing.T) {
 	nodes := overShm.open(t, 3)
 	for _, n := range nodes {
 		n.mu.lock()
-		n.started = math.MaxUint16 - 5
-		n.ended.Add(n.started)
+		n.started, n.ended = math.MaxUint16-5, math.MaxUint16-5
 		n.mu.unlock()
 	}
 	must(t, nodes, (*node).everything)

@@ -18,23 +18,17 @@ const (
 	forwardedAlltoallMembers = 8
 )
 
-const (
-	// injectSize is the largest message that is injected. It is well within the
-	// smallest window, so that the message does not wait for credit.
-	injectSize = 256
-	// alltoallPeers is how many members a direct alltoall talks to at once.
-	alltoallPeers = 8
-)
+// alltoallPeers is how many members a direct alltoall talks to at once.
+const alltoallPeers = 8
 
 // A plan is one member's part in a collective: rounds of steps, each round
 // starting when the posts of the one before have completed.
 //
 // Every plan starts by sending to the next rank and receiving from the previous
-// one, in phase 0. So if any members disagree, whatever plans they made, two
-// neighbours do, and one of them sees the other's signature.
+// one, in phase 0: see opening.go.
 //
-// After that, a round has its sends before its receives, and at most one for
-// each member. It then ends even if each queue has room for only one post.
+// After that, a round has its sends before its receives, and at most one of each
+// for a member. It then ends even if a provider's queues hold only one post each.
 type plan struct {
 	steps   []step
 	scratch int // bytes
@@ -54,6 +48,8 @@ const (
 	doRecv                  // at comes from rank
 	doCombine               // at = a op b
 	doCopy                  // at = a
+	doGreet                 // an empty opening message goes to rank
+	doExpect                // one is to come from the previous rank
 	doOffer                 // see barrier.go
 	doAdopt
 	doOffload
@@ -62,7 +58,6 @@ const (
 type step struct {
 	action   action
 	newRound bool
-	inject   bool
 	phase    uint16
 	rank     int
 	at, a, b span
@@ -110,7 +105,6 @@ func (g *Group) makePlan(op *operation, c *call, block int) {
 	case alltoall:
 		p.alltoall(block, op.shape.inPlace)
 	}
-	op.pair = c.kind == allreduce && p.isPair()
 }
 
 func (p *plan) reset(rank, size int) {
@@ -119,6 +113,11 @@ func (p *plan) reset(rank, size int) {
 
 func (p *plan) add(s step) {
 	s.phase, s.newRound, p.newRound = p.phase, p.newRound, false
+	last := len(p.steps) - 1
+	if s.action == doSend && !s.newRound && last >= 0 && p.steps[last].action == doExpect {
+		// Others wait for a send, and nobody for this receive.
+		s, p.steps[last] = p.steps[last], s
+	}
 	p.steps = append(p.steps, s)
 }
 
@@ -130,26 +129,17 @@ func (p *plan) combine(to, a, b span) { p.add(step{action: doCombine, at: to, a:
 // wait ends the round.
 func (p *plan) wait() { p.newRound = true }
 
-// swap sends to a member that the round also receives from. The round cannot
-// end before their link is up, so an inject will not be left behind.
-func (p *plan) swap(with int, s span) {
-	p.add(step{action: doSend, rank: with, at: s, inject: s.len+s.wrap <= injectSize})
-}
-
 // shift sends to the member d ranks ahead, and receives from the one d behind.
 func (p *plan) shift(d int, out, in span) {
-	if 2*d == p.size {
-		p.swap(p.ahead(d), out)
-	} else {
-		p.send(p.ahead(d), out)
-	}
+	p.send(p.ahead(d), out)
 	p.recv(p.ahead(-d), in)
 }
 
 // greet starts a plan whose own first step is not a shift by one.
 func (p *plan) greet() {
 	if p.size > 1 {
-		p.shift(1, span{}, span{})
+		p.add(step{action: doGreet, rank: p.ahead(1)})
+		p.add(step{action: doExpect})
 	}
 	p.phase++
 }

@@ -112,7 +112,7 @@ func (r *reduction) double(place int) {
 			return
 		}
 		if r.all {
-			r.swap(partner, r.cur)
+			r.send(partner, r.cur)
 		}
 		r.absorb(partner, 0, r.cur.len)
 	}

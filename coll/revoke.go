@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"slices"
 	"strings"
 	"time"
 
@@ -29,14 +28,14 @@ const noticeWait = time.Second
 // A revocation names the first collective that is to fail. Earlier ones go on:
 // the member that failed has done its part in them.
 type revocation struct {
-	from      uint64 // that collective's ticket, or the largest number
-	err       error
-	notice    []byte
-	untold    []int // ranks whose notice is not yet posted
-	unflushed bool  // notices of this member's own failure may be waiting to leave
-	overdue   bool  // and did not leave in time
-	listening bool
-	inbox     [noticeSize]byte
+	from       uint64 // that collective's ticket, or the largest number
+	err        error
+	unreported bool // an opening message gave err, and no collective has ended in it
+	notice     []byte
+	leaving    []fabric.Request // notices of this member's own failures that nobody has waited for
+	overdue    bool             // some did not leave in time
+	relays     int
+	inbox      [noticeSize]byte
 }
 
 type revokedError struct {
@@ -60,7 +59,7 @@ func (g *Group) Revoke(cause error) {
 	defer g.mu.unlock()
 	if !g.closed {
 		g.fail(0, cause)
-		g.advance(false)
+		g.resume()
 	}
 }
 
@@ -72,45 +71,52 @@ func (g *Group) Err() error {
 	return g.revocation.err
 }
 
+// revoked reports whether a collective is to fail.
+func (g *Group) revoked(ticket uint64) bool { return ticket >= g.revocation.from }
+
 // fail revokes the group for a failure of this member's. It tells every other
 // itself, since any that might pass the word on may have left.
 func (g *Group) fail(from uint64, cause error) {
 	if !g.revoke(from, &revokedError{rank: g.rank, cause: cause}) {
 		return
 	}
-	for d := 1; d < g.Size(); d++ {
-		g.revocation.untold = append(g.revocation.untold, (g.rank+d)%g.Size())
+	notices, err := g.control.NewRequest()
+	if err != nil { // the endpoint is closed, which the others will see
+		return
 	}
-	g.revocation.unflushed = true
-	g.tell()
+	for d := 1; d < g.Size(); d++ {
+		g.tell(d, notices)
+	}
+	g.revocation.leaving = append(g.revocation.leaving, notices)
 }
 
 // relay obeys a notice and passes it to a few members, in case its sender dies
 // before it has told them all.
-func (g *Group) relay(from uint64, err *revokedError) {
-	if !g.revoke(from, err) {
+func (g *Group) relay(from uint64, cause *revokedError) {
+	// The count keeps a member that never stops from filling memory with notices.
+	if !g.revoke(from, cause) || g.revocation.relays == g.Size() {
 		return
 	}
-	for d := 1; d < g.Size(); d *= 2 {
-		g.revocation.untold = append(g.revocation.untold, (g.rank+d)%g.Size())
+	g.revocation.relays++
+	notices, err := g.control.NewRequest()
+	for d := 1; d < g.Size() && err == nil; d *= 2 {
+		g.tell(d, notices)
 	}
-	g.tell()
 }
 
-// revoke reports whether the revocation is news. The caller must then advance.
+// revoke reports whether the revocation is news. Unless the caller runs the group's
+// head, it must then resume.
 func (g *Group) revoke(from uint64, err *revokedError) bool {
 	r := &g.revocation
 	if from >= r.from {
 		return false
 	}
-	if op := g.head; op != nil && from <= op.ticket && op.ticket < r.from {
-		for i := op.round; i < op.pc; i++ {
-			_ = g.data.Cancel(uint64(i)) // not found if it has ended, or is no post
-		}
-		_ = g.data.Cancel(injectContext | op.ticket)
-		g.leaveOffloadedRound()
-	}
 	r.from = from
+	if g.head != nil && g.revoked(g.head.ticket) {
+		g.round.Cancel()
+		g.offload.running = false
+	}
+	g.openings.cancel(from)
 	if r.err == nil {
 		r.err, r.notice = err, encodeNotice(err)
 		if g.onRevoke != nil {
@@ -120,34 +126,32 @@ func (g *Group) revoke(from uint64, err *revokedError) bool {
 	return true
 }
 
-func (g *Group) tell() {
-	r := &g.revocation
-	r.untold = slices.DeleteFunc(r.untold, func(rank int) bool {
-		// A member that was lost is told too: only its link may have broken.
-		err := g.control.Send(r.notice, fabric.SendOp{
-			To: g.members[rank].peer, Tag: uint64(g.id), Data: r.from, Flags: fabric.Quiet | fabric.NotifyReady,
-		})
-		return !errors.Is(err, fabric.ErrAgain)
-	})
+// tell sends the notice to the member d ranks ahead. One that was lost is told too:
+// only its link may have broken.
+func (g *Group) tell(d int, notices fabric.Request) {
+	to := g.members[(g.rank+d)%g.Size()].peer
+	// This is refused only once the channel is closed.
+	_ = g.control.Send(g.revocation.notice, fabric.SendOp{To: to, Tag: uint64(g.id), Data: g.revocation.from, Request: notices})
 }
 
 // deliverNotices sees this member's notices off, since a caller that has just
 // got an error may never make progress again.
 func (g *Group) deliverNotices() {
 	g.mu.lock()
-	unflushed := g.revocation.unflushed
-	g.revocation.unflushed = false
+	leaving := g.revocation.leaving
+	g.revocation.leaving = nil
 	g.mu.unlock()
-	if !unflushed {
+	if len(leaving) == 0 {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), noticeWait)
 	defer cancel()
-	// Any other error is that of a member that is gone, and need not be told.
-	if errors.Is(g.ep.Flush(ctx, fabric.AnyPeer), context.DeadlineExceeded) {
-		g.mu.lock()
-		g.revocation.overdue = true
-		g.mu.unlock()
+	for _, notices := range leaving {
+		if notices.Await(ctx) != nil {
+			g.mu.lock()
+			g.revocation.overdue = true
+			g.mu.unlock()
+		}
 	}
 }
 
@@ -162,36 +166,28 @@ func (g *Group) leaveWord() {
 	}
 }
 
-// listen keeps one receive posted for notices. It takes those of earlier groups
-// too, which could otherwise stay in their senders' queues for ever.
+// listen posts the control channel's one receive, so there is always room for it.
+// It takes the notices of earlier groups too, which could otherwise stay in their
+// senders' queues for ever.
 func (g *Group) listen() error {
-	r := &g.revocation
-	if r.listening {
-		return nil
-	}
-	err := g.control.Recv(r.inbox[:], fabric.RecvOp{Ignore: math.MaxUint64, Flags: fabric.NotifyReady})
-	if r.listening = err == nil; errors.Is(err, fabric.ErrAgain) {
-		return nil
-	}
-	return err
+	return g.control.Recv(g.revocation.inbox[:], fabric.RecvOp{Ignore: math.MaxUint64})
 }
 
 func (g *Group) handleControl(c fabric.Completion) {
+	if c.Op != fabric.OpRecv {
+		return
+	}
 	g.mu.lock()
 	defer g.mu.unlock()
-	if c.Op == fabric.OpRecv {
-		g.revocation.listening = false
-		if sender, isMember := g.ranks[c.Peer]; isMember && c.Err == nil && c.Tag == uint64(g.id) {
-			err, ok := decodeNotice(g.revocation.inbox[:c.Len], g.Size())
-			if !ok {
-				err = &revokedError{rank: sender, cause: errors.New("it failed, and closed the group")}
-			}
-			g.relay(c.Data, err)
-			g.advance(false)
+	if sender, isMember := g.ranks[c.Peer]; isMember && c.Err == nil && c.Tag == uint64(g.id) {
+		err, ok := decodeNotice(g.revocation.inbox[:c.Len], g.Size())
+		if !ok {
+			err = &revokedError{rank: sender, cause: errors.New("it failed, and closed the group")}
 		}
+		g.relay(c.Data, err)
+		g.resume()
 	}
 	_ = g.listen() // fails only once the channel is closed
-	g.tell()
 }
 
 // A notice holds the rank that failed, one bit for each of knownCauses, and the
