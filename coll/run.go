@@ -31,7 +31,7 @@ const maxSpare = 256
 
 // The contexts of the data channel's completions that are not those of posts.
 const (
-	roundEnded = iota
+	roundEnded = iota + 1
 	openingArrived
 	barrierEnded
 	barrierPolled

@@ -79,45 +79,45 @@ func Alltoall[T Number](ctx context.Context, c *Comm, dst, src []T) error {
 
 // StartBarrier is [Barrier] without blocking.
 func StartBarrier(c *Comm) (Request, error) {
-	return c.startCollective(func(id uint64) error { return coll.StartBarrier(c.group, id) })
+	return c.startCollective(func() error { return coll.StartBarrier(c.group, 0) })
 }
 
 // StartBroadcast is [Broadcast] without blocking.
 func StartBroadcast[T Number](c *Comm, buf []T, root int) (Request, error) {
-	return c.startCollective(func(id uint64) error { return coll.StartBroadcast(c.group, buf, root, id) })
+	return c.startCollective(func() error { return coll.StartBroadcast(c.group, buf, root, 0) })
 }
 
 // StartReduce is [Reduce] without blocking.
 func StartReduce[T Number](c *Comm, dst, src []T, op Op, root int) (Request, error) {
-	return c.startCollective(func(id uint64) error { return coll.StartReduce(c.group, dst, src, op, root, id) })
+	return c.startCollective(func() error { return coll.StartReduce(c.group, dst, src, op, root, 0) })
 }
 
 // StartAllreduce is [Allreduce] without blocking.
 func StartAllreduce[T Number](c *Comm, dst, src []T, op Op) (Request, error) {
-	return c.startCollective(func(id uint64) error { return coll.StartAllreduce(c.group, dst, src, op, id) })
+	return c.startCollective(func() error { return coll.StartAllreduce(c.group, dst, src, op, 0) })
 }
 
 // StartAllgather is [Allgather] without blocking.
 func StartAllgather[T Number](c *Comm, dst, src []T) (Request, error) {
-	return c.startCollective(func(id uint64) error { return coll.StartAllgather(c.group, dst, src, id) })
+	return c.startCollective(func() error { return coll.StartAllgather(c.group, dst, src, 0) })
 }
 
 // StartAllgatherv is [Allgatherv] without blocking.
 func StartAllgatherv[T Number](c *Comm, dst, src []T, counts, offsets []int) (Request, error) {
-	return c.startCollective(func(id uint64) error { return coll.StartAllgatherv(c.group, dst, src, counts, offsets, id) })
+	return c.startCollective(func() error { return coll.StartAllgatherv(c.group, dst, src, counts, offsets, 0) })
 }
 
 // StartGather is [Gather] without blocking.
 func StartGather[T Number](c *Comm, dst, src []T, root int) (Request, error) {
-	return c.startCollective(func(id uint64) error { return coll.StartGather(c.group, dst, src, root, id) })
+	return c.startCollective(func() error { return coll.StartGather(c.group, dst, src, root, 0) })
 }
 
 // StartScatter is [Scatter] without blocking.
 func StartScatter[T Number](c *Comm, dst, src []T, root int) (Request, error) {
-	return c.startCollective(func(id uint64) error { return coll.StartScatter(c.group, dst, src, root, id) })
+	return c.startCollective(func() error { return coll.StartScatter(c.group, dst, src, root, 0) })
 }
 
 // StartAlltoall is [Alltoall] without blocking.
 func StartAlltoall[T Number](c *Comm, dst, src []T) (Request, error) {
-	return c.startCollective(func(id uint64) error { return coll.StartAlltoall(c.group, dst, src, id) })
+	return c.startCollective(func() error { return coll.StartAlltoall(c.group, dst, src, 0) })
 }

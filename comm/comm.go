@@ -1,7 +1,6 @@
 package comm
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"sync"
@@ -9,6 +8,7 @@ import (
 
 	"github.com/weft-fabric/weft/coll"
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/request"
 )
 
 // Kinds of failure, for [errors.Is]. See also those of package [fabric].
@@ -26,57 +26,63 @@ var (
 // It is safe for use from many goroutines, unless its [Config] says otherwise.
 // All ranks must still call its collectives in one order.
 type Comm struct {
-	job     *job
-	slot    int
-	id      uint32
-	group   *coll.Group
-	channel fabric.Channel // messages, and the ends of the group's non-blocking collectives
-	watch   fabric.Channel // see watch.go
-	peers   []fabric.Peer
-	ranks   map[fabric.Peer]int
-	spread  atomic.Bool // a revocation has been flushed
+	job      *job
+	slot     int
+	id       uint32
+	group    *coll.Group
+	channel  fabric.Channel // messages, and the ends of the group's non-blocking collectives
+	watch    fabric.Channel // see watch.go
+	partners []partner      // AnyRank, and then the ranks
+	ranks    map[fabric.Peer]int
+	pool     pool
 
-	// mu guards all below, and the transfers. It may be held in calls to group.
-	mu        sync.Mutex
-	transfers []*transfer // by context
-	idle      []*transfer
-	backlog   map[int][]*transfer // posts that await room, by queue
-	lost      map[int]error       // ranks whose links have gone down
-	heard     []bool              // ranks from which a message was received
-	died      error               // the first of those to go without closing
-	watching  bool                // all ranks were asked for an answer
-	err       error               // why no more messages can be waited for
-	closed    bool
+	stopped  atomic.Pointer[error] // the revocation or Close that ended all messages
+	closed   atomic.Bool
+	spread   atomic.Bool // a revocation has been flushed
+	watching atomic.Bool // all ranks were asked for an answer
+
+	// mu guards all below. Messages do not take it. It may be held in calls to group.
+	mu          sync.Mutex
+	lostRanks   int
+	collectives collectives
 }
 
+// A partner is a rank, or AnyRank, as the other end of messages.
+type partner struct {
+	rank  int
+	peer  fabric.Peer
+	gone  atomic.Pointer[error] // why nothing more will come from it
+	heard atomic.Bool           // see hear
+	told  bool                  // see tell; under Comm.mu
+
+	reviewDue atomic.Bool // see reviewLater
+	shelf
+}
+
+func (c *Comm) partner(rank int) *partner { return &c.partners[rank-AnyRank] }
+
 func (j *job) newComm(slot int, id uint32, peers []fabric.Peer, rank int) (*Comm, error) {
-	c := &Comm{
-		job: j, slot: slot, id: id, peers: peers, heard: make([]bool, len(peers)),
-		ranks: map[fabric.Peer]int{}, backlog: map[int][]*transfer{}, lost: map[int]error{},
-	}
+	c := &Comm{job: j, slot: slot, id: id, partners: make([]partner, 1+len(peers)), ranks: map[fabric.Peer]int{}}
+	c.partner(AnyRank).rank, c.partner(AnyRank).peer = AnyRank, fabric.AnyPeer
 	for rank, peer := range peers {
-		c.ranks[peer] = rank
+		c.ranks[peer], c.partner(rank).rank, c.partner(rank).peer = rank, rank, peer
 	}
 	c.mu.Lock() // the handler may run as soon as the channel is open
 	defer c.mu.Unlock()
 	var err error
-	c.channel, err = j.ep.OpenChannel(fabric.ChannelConfig{Number: channelOf(slot), Handler: c.handle, ReportLoss: true})
+	c.channel, err = request.OpenChannel(j.ep, fabric.ChannelConfig{Number: channelOf(slot), Handler: c.handle, ReportLoss: true})
 	if err != nil {
 		return nil, err
 	}
-	if c.watch, err = j.ep.OpenChannel(fabric.ChannelConfig{Number: channelOf(slot) + 1, Handler: c.handleWatch}); err != nil {
-		c.closed = true
+	c.watch, err = request.OpenChannel(j.ep, fabric.ChannelConfig{Number: channelOf(slot) + 1, Handler: c.handleWatch})
+	if err != nil {
 		return nil, errors.Join(err, c.channel.Close())
 	}
 	c.group, err = coll.NewGroup(j.ep, coll.Config{
 		Members: peers, Rank: rank, Channel: channelOf(slot) + 2, ID: id,
-		Events: c.channel, NoOffload: j.noOffload, SingleGoroutine: j.unlocked,
-		OnRevoke: func(err error) {
-			_ = c.channel.Post(fabric.Completion{Op: fabric.OpCollective, Context: revokedContext, Err: err}) // fails only after Close
-		},
+		Events: c.channel, OnRevoke: c.stop, NoOffload: j.noOffload, SingleGoroutine: j.unlocked,
 	})
 	if err != nil {
-		c.closed = true
 		return nil, errors.Join(err, c.watch.Close(), c.channel.Close())
 	}
 	_ = c.listen() // fails only if the endpoint is closed, which the next call reports
@@ -84,11 +90,26 @@ func (j *job) newComm(slot int, id uint32, peers []fabric.Peer, rank int) (*Comm
 	return c, nil
 }
 
+// handle takes the message channel's completions that go to no request.
+func (c *Comm) handle(e fabric.Completion) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch e.Op {
+	case fabric.OpPeerLost:
+		c.noteLoss(e.Peer, e.Err)
+	case fabric.OpCollective:
+		c.collectives.endOldest(e.Err)
+	case fabric.OpRequest:
+		c.review(&c.partners[e.Context])
+	default:
+	}
+}
+
 // Rank returns the caller's rank, from 0 to Size()-1.
 func (c *Comm) Rank() int { return c.group.Rank() }
 
 // Size returns the number of ranks.
-func (c *Comm) Size() int { return len(c.peers) }
+func (c *Comm) Size() int { return len(c.partners) - 1 }
 
 // Provider returns the name of the provider in use.
 func (c *Comm) Provider() string { return c.job.provider }
@@ -98,7 +119,7 @@ func (c *Comm) PeerInfo(rank int) (fabric.PeerInfo, error) {
 	if err := c.checkRank(rank); err != nil {
 		return fabric.PeerInfo{}, &fabric.OpError{Op: "peer info", Err: err}
 	}
-	return c.job.ep.PeerInfo(c.peers[rank])
+	return c.job.ep.PeerInfo(c.partner(rank).peer)
 }
 
 // Stats returns the counts of the endpoint that all of a job's communicators share.
@@ -110,50 +131,26 @@ func (c *Comm) BarrierOffloaded() bool { return c.group.BarrierOffloaded() }
 
 // Revoke makes the calls that wait on the communicator, and later ones, fail on
 // every rank, with cause in their errors. It does not block.
-func (c *Comm) Revoke(cause error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.group.Revoke(cause)
-	c.followGroup()
-}
+func (c *Comm) Revoke(cause error) { c.group.Revoke(cause) }
 
-// followGroup acts on a revocation now. OnRevoke's news comes only with progress.
-func (c *Comm) followGroup() {
-	if err := c.group.Err(); err != nil {
-		c.stop(err)
-	}
-}
-
-// Close frees the communicator, without waiting for the other ranks. Requests
-// in flight are cancelled, and their buffers are free when it returns.
+// Close frees the communicator, without waiting for the other ranks to close it.
+// Requests in flight are cancelled, and their buffers are free when it returns.
+// For a last collective that a neighbour has yet to start, see [coll.Group.Close].
 //
 // Closing the world closes all the job's communicators, delivers what was sent,
 // and tells the launcher that the process is done. A launcher may take an exit
 // without that for a failure. A second Close does nothing, nor does that of the
 // nil that [Comm.Split] may return.
 func (c *Comm) Close() error {
-	if c == nil {
+	if c == nil || c.closed.Swap(true) {
 		return nil
 	}
-	c.mu.Lock()
-	if c.closed {
-		c.mu.Unlock()
-		return nil
-	}
-	c.closed = true
 	c.stop(fabric.ErrClosed)
-	var inFlight []Request
-	for _, t := range c.transfers {
-		if t.state == posted {
-			inFlight = append(inFlight, Request{t, t.use})
-		}
-	}
-	c.mu.Unlock()
-
 	err := c.group.Close()
-	for _, r := range inFlight {
-		_ = r.t.ended.Wait(context.Background(), r.use) // fails only if the endpoint is closed, which frees the buffers too
+	for i := range c.partners {
+		c.endAll(&c.partners[i].shelf)
 	}
+	c.endAll(&c.collectives.shelf)
 	err = errors.Join(err, c.watch.Close(), c.channel.Close())
 	c.job.slots.release(c.slot)
 	if c.slot == worldSlot {

@@ -2,7 +2,10 @@ package comm
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"math"
+	"math/bits"
 	"reflect"
 	"unsafe" // views numbers as bytes
 
@@ -32,10 +35,7 @@ type Status struct {
 //
 // If ctx ends first, the send is cancelled as in [Request.Wait].
 func Send[T Number](ctx context.Context, c *Comm, buf []T, to, tag int) error {
-	r, err := StartSend(c, buf, to, tag)
-	if err == nil {
-		_, err = r.Wait(ctx)
-	}
+	_, err := c.exchange(ctx, asBytes(buf), describe[T](fabric.OpSend, to, tag))
 	return err
 }
 
@@ -45,64 +45,156 @@ func Send[T Number](ctx context.Context, c *Comm, buf []T, to, tag int) error {
 //
 // If ctx ends first, the receive is cancelled as in [Request.Wait].
 func Recv[T Number](ctx context.Context, c *Comm, buf []T, from, tag int) (Status, error) {
-	r, err := StartRecv(c, buf, from, tag)
-	if err != nil {
-		return Status{}, err
-	}
-	return r.Wait(ctx)
+	return c.exchange(ctx, asBytes(buf), describe[T](fabric.OpRecv, from, tag))
 }
 
 // StartSend is [Send] without blocking. buf must not change until the request ends.
 func StartSend[T Number](c *Comm, buf []T, to, tag int) (Request, error) {
-	return c.startMessage(describe(fabric.OpSend, buf, to, tag))
+	return c.startMessage(asBytes(buf), describe[T](fabric.OpSend, to, tag))
 }
 
 // StartRecv is [Recv] without blocking. buf must not be used until the request ends.
 func StartRecv[T Number](c *Comm, buf []T, from, tag int) (Request, error) {
-	return c.startMessage(describe(fabric.OpRecv, buf, from, tag))
+	return c.startMessage(asBytes(buf), describe[T](fabric.OpRecv, from, tag))
 }
 
-// A message is the arguments of a send or receive, without their element type.
+// A message is the arguments of a send or receive, apart from its buffer.
 type message struct {
 	op        fabric.Op
-	buf       []byte
-	elem      reflect.Kind
-	width     int
+	elem      uint8 // a reflect.Kind
+	widthBits uint8 // an element has 1<<widthBits bytes
 	rank, tag int
 }
 
-func describe[T Number](op fabric.Op, buf []T, rank, tag int) message {
-	width := int(unsafe.Sizeof(buf[0]))
-	bytes := unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(buf))), len(buf)*width)
-	return message{op: op, buf: bytes, elem: reflect.TypeFor[T]().Kind(), width: width, rank: rank, tag: tag}
+func describe[T Number](op fabric.Op, rank, tag int) message {
+	var elem T
+	widthBits := bits.TrailingZeros(uint(unsafe.Sizeof(elem)))
+	return message{op: op, elem: uint8(reflect.TypeFor[T]().Kind()), widthBits: uint8(widthBits), rank: rank, tag: tag}
 }
 
-func (c *Comm) check(m *message) error {
-	if m.op == fabric.OpSend || m.rank != AnyRank {
-		if err := c.checkRank(m.rank); err != nil {
-			return err
-		}
+func asBytes[T Number](buf []T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(buf))), len(buf)*int(unsafe.Sizeof(buf[0])))
+}
+
+// exchange is a blocking send or receive.
+func (c *Comm) exchange(ctx context.Context, buf []byte, m message) (Status, error) {
+	t, err := c.transferFor(m)
+	if err != nil {
+		return Status{}, err
 	}
-	if (m.tag < 0 || m.tag > MaxTag) && (m.op == fabric.OpSend || m.tag != AnyTag) {
+	var status Status
+	err = c.post(t, buf)
+	if err == nil {
+		c.cancelIfGone(t)
+		status, err = c.await(ctx, t)
+	}
+	c.recycle(t)
+	if err != nil {
+		c.spreadRevocation(err)
+	}
+	return status, err
+}
+
+// startMessage is a non-blocking one. Only a wrong argument or a closed
+// communicator fails at once.
+func (c *Comm) startMessage(buf []byte, m message) (Request, error) {
+	t, err := c.transferFor(m)
+	if err != nil {
+		return Request{}, err
+	}
+	t.err = c.post(t, buf)
+	t.ended = t.err != nil
+	r := t.handOut()
+	if c.cancelIfGone(t) && !t.tryEnd() {
+		c.reviewLater(t.partner)
+	}
+	return r, nil
+}
+
+func (c *Comm) transferFor(m message) (*transfer, error) {
+	var t *transfer
+	err := c.check(m)
+	if err == nil {
+		t, err = c.take(c.partner(m.rank))
+	}
+	if err != nil {
+		return nil, &fabric.OpError{Op: m.op.String(), Err: err}
+	}
+	t.message = m
+	return t, nil
+}
+
+func (c *Comm) check(m message) error {
+	switch wildcards := m.op == fabric.OpRecv; {
+	case uint(m.rank) >= uint(c.Size()) && !(wildcards && m.rank == AnyRank):
+		return c.checkRank(m.rank)
+	case uint(m.tag) > MaxTag && !(wildcards && m.tag == AnyTag):
 		return invalid("tag %d; want 0 to %d", m.tag, MaxTag)
+	case c.closed.Load():
+		return fabric.ErrClosed
 	}
 	return nil
 }
 
-func (c *Comm) startMessage(m message) (Request, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	err := c.check(&m)
-	var r Request
-	if err == nil {
-		r, err = c.newRequest(m)
+// post hands a message to the channel. Its tag has the communicator's ID above the caller's.
+func (c *Comm) post(t *transfer, buf []byte) (err error) {
+	p, tag, ignore := t.partner, uint64(t.tag), uint64(0)
+	if t.tag == AnyTag {
+		tag, ignore = 0, MaxTag
+	}
+	tag |= uint64(c.id) << 32
+	if t.op == fabric.OpRecv {
+		if t.rank == AnyRank && !c.watching.Load() {
+			c.watchAll()
+		}
+		// Even a rank that has gone may have left a message.
+		err = c.channel.Recv(buf, fabric.RecvOp{From: p.peer, Tag: tag, Ignore: ignore, Context: recvContext(t.rank), Request: t.request})
+	} else {
+		err = c.whyGone(p)
+		if err == nil {
+			err = c.channel.Send(buf, fabric.SendOp{To: p.peer, Tag: tag, Data: uint64(t.elem), Context: sendContext, Request: t.request})
+		}
 	}
 	if err != nil {
-		return Request{}, &fabric.OpError{Op: m.op.String(), Err: err}
+		return c.failure(t, err)
 	}
-	if m.rank == AnyRank {
-		c.watchAll()
+	return nil
+}
+
+// await waits for a message that was posted, and judges how it ended.
+func (c *Comm) await(ctx context.Context, t *transfer) (Status, error) {
+	results, err := t.request.Wait(ctx)
+	result := &results[0]
+	var status Status
+	if t.op == fabric.OpRecv && (err == nil || errors.Is(err, fabric.ErrTruncated)) {
+		status = Status{Rank: t.rank, Tag: int(result.Tag & MaxTag), Count: result.Size >> t.widthBits}
+		if t.rank == AnyRank {
+			status.Rank = c.ranks[result.Peer]
+		}
+		c.hear(c.partner(status.Rank))
+		if result.Data != uint64(t.elem) {
+			err = fmt.Errorf("%w: rank %d sent %v, and the buffer holds %v", ErrMismatch, status.Rank, reflect.Kind(result.Data), reflect.Kind(t.elem))
+		}
 	}
-	c.submit(r.t)
-	return r, nil
+	if err == nil {
+		return status, nil
+	}
+	gone := c.whyGone(t.partner)
+	switch {
+	case gone != nil && errors.Is(result.Err, fabric.ErrCanceled):
+		err = gone
+	case errors.Is(err, fabric.ErrPeerLost):
+		err = fmt.Errorf("rank %d: %w", c.ranks[result.Peer], err)
+	}
+	return status, c.failure(t, err)
+}
+
+// failure is the error of a send or receive. Others may be waiting for what this
+// rank would have done next, so the loss of its peer revokes the communicator.
+func (c *Comm) failure(t *transfer, err error) error {
+	if errors.Is(err, fabric.ErrPeerLost) && !errors.Is(err, ErrRevoked) {
+		c.group.Revoke(err)
+		err = fmt.Errorf("%w by rank %d: %w", ErrRevoked, c.Rank(), err)
+	}
+	return &fabric.OpError{Op: t.op.String(), Err: err}
 }

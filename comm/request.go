@@ -3,7 +3,8 @@ package comm
 import (
 	"context"
 	"errors"
-	"time"
+	"sync"
+	"sync/atomic"
 
 	"github.com/weft-fabric/weft/fabric"
 )
@@ -11,88 +12,86 @@ import (
 // A Request is a send, receive or collective in flight. Call Wait once for each.
 // The zero Request has ended, and succeeded.
 type Request struct {
-	t   *transfer
-	use uint64
+	t       *transfer
+	use     uint64
+	partner *partner
 }
 
-// A transfer is the state of a request. It is used again and again, so that
-// requests allocate nothing.
+// A transfer is the state of a send, a receive or a non-blocking collective. It is
+// used again and again, so that they allocate nothing.
 type transfer struct {
 	comm    *Comm
-	context uint64
-	ended   fabric.Counter // counts the uses that have ended
+	request fabric.Request
+	home
 
-	use   uint64
-	state state
 	message
-	reason error // why it was cancelled
+	collective
+
+	// use rises when a Request is handed out, and again when it has been waited for.
+	// In between it is odd, and mu guards the transfer and the waiting on it.
+	// Otherwise the transfer belongs to whoever took it from the pool.
+	use    atomic.Uint64
+	mu     sync.Mutex
+	ended  bool // with this result
 	status Status
 	err    error
 }
 
-type state uint8
+func (t *transfer) handOut() Request { return Request{t: t, partner: t.partner, use: t.use.Add(1)} }
 
-const (
-	idle   state = iota
-	queued       // in the backlog
-	posted
-	ended // and not yet waited for
-)
+func (t *transfer) handedOut() bool { return t.use.Load()%2 == 1 }
 
-func (c *Comm) newRequest(m message) (Request, error) {
-	if c.closed {
-		return Request{}, fabric.ErrClosed
+// end waits for the result, and keeps it.
+func (t *transfer) end(ctx context.Context) {
+	switch {
+	case t.ended:
+	case t.op == fabric.OpCollective:
+		t.status, t.err = Status{}, t.comm.awaitCollective(ctx, &t.collective)
+	default:
+		t.status, t.err = t.comm.await(ctx, t)
 	}
-	if len(c.idle) == 0 {
-		counter, err := c.job.ep.OpenCounter()
-		if err != nil {
-			return Request{}, err
+	t.ended = true
+}
+
+// tryEnd is end if that would return at once, and reports whether it would. It leaves
+// alone a transfer that another goroutine is ending.
+func (t *transfer) tryEnd() bool {
+	if !t.mu.TryLock() {
+		return false
+	}
+	defer t.mu.Unlock()
+	switch {
+	case !t.handedOut() || t.ended:
+		return true
+	case t.op == fabric.OpCollective && !t.collective.done(), t.op != fabric.OpCollective && !t.request.Done():
+		return false
+	}
+	t.end(context.Background())
+	return true
+}
+
+// endAll waits for the requests of a communicator that has stopped.
+func (c *Comm) endAll(s *shelf) {
+	for _, t := range c.pool.handedOut(s) {
+		t.mu.Lock()
+		if t.handedOut() {
+			t.end(context.Background())
 		}
-		t := &transfer{comm: c, context: uint64(len(c.transfers)), ended: counter}
-		c.transfers, c.idle = append(c.transfers, t), append(c.idle, t)
+		t.mu.Unlock()
 	}
-	t := c.idle[len(c.idle)-1]
-	c.idle = c.idle[:len(c.idle)-1]
-	t.use++
-	t.state, t.message = posted, m
-	return Request{t, t.use}, nil
-}
-
-func (t *transfer) end(err error) {
-	t.state, t.buf, t.err = ended, nil, err
-	t.ended.Add(1)
-}
-
-func (t *transfer) release() {
-	t.state, t.reason, t.status, t.err = idle, nil, Status{}, nil
-	t.comm.idle = append(t.comm.idle, t)
-}
-
-func (c *Comm) startCollective(start func(context uint64) error) (Request, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	r, err := c.newRequest(message{op: fabric.OpCollective})
-	if err != nil {
-		return Request{}, &fabric.OpError{Op: "start collective", Err: err}
-	}
-	if err := start(r.t.context); err != nil {
-		r.t.end(err)
-		r.t.release()
-		c.followGroup()
-		return Request{}, err
-	}
-	return r, nil
 }
 
 // Done makes progress without blocking, and reports whether the request has
 // ended, so that Wait will return at once.
 func (r Request) Done() bool {
-	if r.t == nil {
+	t := r.t
+	if t == nil || t.comm.job.ep.Progress() != nil || t.use.Load() != r.use || t.tryEnd() {
 		return true
 	}
-	closed := r.t.comm.job.ep.Progress() != nil
-	n, _ := r.t.ended.Value()
-	return closed || n >= r.use
+	if r.partner != nil && r.partner.gone.Load() != nil {
+		t.comm.reviewLater(r.partner) // a review may have found tryEnd in its way
+	}
+	return t.use.Load() != r.use
 }
 
 // Wait waits for the request to end, and gives its buffers back. The Status is
@@ -102,59 +101,45 @@ func (r Request) Done() bool {
 // it is too late and the request succeeds. A cancelled send or receive had no
 // effect. Cancelling a collective revokes the communicator.
 func (r Request) Wait(ctx context.Context) (Status, error) {
-	t := r.t
-	if t == nil {
+	if r.t == nil {
 		return Status{}, nil
 	}
-	c := t.comm
-	if err := t.ended.Wait(ctx, r.use); err != nil {
-		c.mu.Lock()
-		if t.use == r.use {
-			c.cancel(t, err)
-		}
-		c.mu.Unlock()
-		_ = t.ended.Wait(context.Background(), r.use) // fails only if the endpoint is closed, which frees the buffers too
-	}
-	status, err := r.collect()
-	if errors.Is(err, ErrRevoked) {
-		c.spreadRevocation()
-	}
-	return status, err
-}
-
-// spreadRevocation sees this rank's notices off, once, since a caller that has
-// just got an error may never make progress again.
-func (c *Comm) spreadRevocation() {
-	if c.spread.Swap(true) {
-		return
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-	defer cancel()
-	_ = c.job.ep.Flush(ctx, fabric.AnyPeer) // ranks that are gone cannot be told
-}
-
-func (r Request) collect() (Status, error) {
-	t := r.t
-	t.comm.mu.Lock()
-	defer t.comm.mu.Unlock()
-	switch {
-	case t.use != r.use || t.state == idle:
+	c := r.t.comm
+	status, fresh, err := r.collect(ctx)
+	if !fresh {
 		return Status{}, &fabric.OpError{Op: "wait", Err: invalid("the request was waited for already")}
-	case t.state != ended:
-		return Status{}, &fabric.OpError{Op: "wait", Err: fabric.ErrClosed}
 	}
-	status, err := t.status, t.err
-	t.release()
+	c.recycle(r.t)
+	if err != nil {
+		c.spreadRevocation(err)
+	}
 	return status, err
+}
+
+// collect takes the result, and makes the transfer the caller's, if nobody has yet.
+func (r Request) collect(ctx context.Context) (status Status, fresh bool, err error) {
+	t := r.t
+	if t.use.Load() == r.use { // or else the mutex may be held for long, by its next user
+		t.mu.Lock()
+		defer t.mu.Unlock()
+	}
+	if t.use.Load() != r.use {
+		return Status{}, false, nil
+	}
+	t.end(ctx)
+	status, err = t.status, t.err
+	t.ended, t.status, t.err = false, Status{}, nil
+	t.use.Add(1)
+	return status, true, err
 }
 
 // WaitAll waits for every request, and returns their errors joined.
 func WaitAll(ctx context.Context, requests ...Request) error {
-	var errs error
+	var errs []error
 	for _, r := range requests {
 		if _, err := r.Wait(ctx); err != nil {
-			errs = errors.Join(errs, err)
+			errs = append(errs, err)
 		}
 	}
-	return errs
+	return errors.Join(errs...)
 }

@@ -128,7 +128,7 @@ func (c *Comm) split(ctx context.Context, color, key int) (*Comm, error) {
 	slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(all[2*a+1], all[2*b+1]) })
 	var peers []fabric.Peer
 	for _, rank := range members {
-		peers = append(peers, c.peers[rank])
+		peers = append(peers, c.partner(rank).peer)
 	}
 	sub, err := c.job.newComm(slot, id, peers, slices.Index(members, c.Rank()))
 	if err != nil {

@@ -1,13 +1,8 @@
 package comm
 
-import (
-	"errors"
-	"fmt"
+import "github.com/weft-fabric/weft/fabric"
 
-	"github.com/weft-fabric/weft/fabric"
-)
-
-// This file finds out which ranks have gone. All of it runs under Comm.mu.
+// This file tells the ranks that have finished from those that have died.
 //
 // A receive from any rank must outlast the ranks that finish, and end when one
 // dies. Only over a link that it has used is a rank sure to say that it is
@@ -21,19 +16,20 @@ const (
 
 // watchAll asks every rank, once.
 func (c *Comm) watchAll() {
-	if c.watching {
-		return
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for rank := range c.Size() {
+		c.tell(c.partner(rank), question)
 	}
-	c.watching = true
-	for rank := range c.peers {
-		c.tell(rank, question)
-	}
+	c.watching.Store(true)
 }
 
-func (c *Comm) tell(rank int, tag uint64) {
-	if rank != c.Rank() && c.hopeless(rank) == nil {
-		// If it is refused, an earlier one is on its way, and serves as well.
-		_ = c.watch.Send(nil, fabric.SendOp{To: c.peers[rank], Tag: tag, Flags: fabric.Quiet})
+// tell sends a rank one message at most, so there is always room for it. A question
+// serves as an answer too, and only a rank that was heard is answered.
+func (c *Comm) tell(p *partner, tag uint64) {
+	if !p.told && p.rank != c.Rank() && c.whyGone(p) == nil {
+		p.told = true
+		_ = c.watch.Send(nil, fabric.SendOp{To: p.peer, Tag: tag, Flags: fabric.Quiet}) // fails only after Close
 	}
 }
 
@@ -42,43 +38,30 @@ func (c *Comm) listen() error { return c.watch.Recv(nil, fabric.RecvOp{Ignore: q
 func (c *Comm) handleWatch(e fabric.Completion) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if e.Op == fabric.OpSend { // it failed
+	switch e.Op {
+	case fabric.OpSend: // it failed
 		c.noteLoss(e.Peer, e.Err)
-		return
-	}
-	if rank, ok := c.ranks[e.Peer]; ok && e.Err == nil {
-		if c.hear(rank); c.heard[rank] && e.Tag == question {
-			c.tell(rank, answer)
+	case fabric.OpRecv:
+		if rank, ok := c.ranks[e.Peer]; ok && e.Err == nil {
+			p := c.partner(rank)
+			c.hear(p)
+			if p.heard.Load() && e.Tag == question {
+				c.tell(p, answer)
+			}
 		}
+		_ = c.listen() // fails only once the channel is closed
+	default:
 	}
-	_ = c.listen() // fails only once the channel is closed
 }
 
 // hear notes that a rank has used a link whose end we will be told of. The
 // link may instead have gone before the channel was open.
-func (c *Comm) hear(rank int) {
-	if !c.heard[rank] {
-		info, _ := c.job.ep.PeerInfo(c.peers[rank]) // on an error, no link is up
-		c.heard[rank] = info.State == fabric.LinkUp
-	}
-}
-
-// noteLoss records a link that went down. That is no failure yet: the rank may
-// have done its part and left. But messages may be missing, so it is final.
-func (c *Comm) noteLoss(peer fabric.Peer, cause error) {
-	rank, ok := c.ranks[peer]
-	if !ok || c.closed || c.lost[rank] != nil {
+func (c *Comm) hear(p *partner) {
+	if p.heard.Load() || p.gone.Load() != nil {
 		return
 	}
-	c.lost[rank] = fmt.Errorf("rank %d: %w", rank, cause)
-	if c.died == nil && c.heard[rank] && !errors.Is(cause, fabric.ErrPeerClosed) {
-		c.died = c.lost[rank]
-	}
-	for _, t := range c.transfers {
-		if t.op == fabric.OpRecv && t.state == posted {
-			if err := c.hopeless(t.rank); err != nil {
-				c.cancel(t, err)
-			}
-		}
+	info, _ := c.job.ep.PeerInfo(p.peer) // on an error, no link is up
+	if info.State == fabric.LinkUp {
+		p.heard.Store(true)
 	}
 }
