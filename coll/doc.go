@@ -7,7 +7,8 @@
 // as [Allreduce], and one that ends in a completion, such as [StartAllreduce].
 // Any number may be in flight. Those of one group run in the order in which
 // they were started, and groups are independent. Any collective may wait for
-// the other members to start it.
+// the other members to start it. One with a root waits only for what it needs,
+// so a broadcast's root runs ahead of the others, by a bounded number of calls.
 //
 // Buffers belong to the collective until it ends. They must not overlap, except
 // in the way that each function describes as in place.
@@ -19,5 +20,5 @@
 // members that disagree ([ErrMismatch]). That collective and all later ones
 // then end in an error that matches [ErrRevoked] and the cause, and leave their
 // results undefined. Only a member whose own result is right may still succeed
-// in the one that failed.
+// in the one that failed, or in those with a root that follow it.
 package coll

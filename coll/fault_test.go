@@ -33,7 +33,9 @@ func requireRevoked(t *testing.T, errs []error, cause error, about string) {
 }
 
 func TestMembersDisagreeOnACount(t *testing.T) {
-	for name, s := range map[string]setup{"sockets": {provider: "sockets"}, "shm": overShm, "smallest": {provider: "shm", ep: smallest}} {
+	for name, s := range map[string]setup{
+		"sockets": {provider: "sockets"}, "shm": overShm, "smallest": {provider: "shm", ep: smallest}, "released": {provider: "released", ep: smallest},
+	} {
 		for _, size := range []int{2, 3, 8} {
 			t.Run(fmt.Sprint(name, "/", size), func(t *testing.T) {
 				nodes := s.open(t, size)
@@ -88,7 +90,7 @@ func TestMembersDisagreeOnAnythingElse(t *testing.T) {
 }
 
 func TestOffloadedBarrierMeetsAnotherCollective(t *testing.T) {
-	for _, s := range []setup{overShm, {provider: "shm", ep: smallest}} {
+	for _, s := range []setup{overShm, {provider: "shm", ep: smallest}, {provider: "shm", cq: fabric.CQConfig{Spin: -1}}, {provider: "released", ep: smallest}} {
 		for _, size := range []int{2, 5} {
 			nodes := s.open(t, size)
 			for k := broadcast; k <= alltoall; k++ {
@@ -183,7 +185,7 @@ func TestBadConfig(t *testing.T) {
 
 func TestAMemberIsLost(t *testing.T) {
 	const size = 6
-	for _, provider := range []string{"sockets", "shm"} {
+	for _, provider := range []string{"sockets", "shm", "released"} {
 		for k := barrier; k <= alltoall; k++ {
 			for i, count := range []int{1, largeCount(k)} {
 				nodes, victim := setup{provider: provider}.open(t, size), (int(k)+i*3)%size
@@ -293,7 +295,7 @@ func TestGivingUp(t *testing.T) {
 			return events[1].Err
 		}, ErrRevoked}, // the others may first see that it has left an offloaded barrier
 	} {
-		for _, provider := range []string{"sockets", "shm"} {
+		for _, provider := range []string{"sockets", "shm", "released"} {
 			nodes := setup{provider: provider}.open(t, 4)
 			must(t, nodes, func(n *node) error { return Barrier(n.ctx, n.Group) })
 			errs := each(t, nodes[:3], func(n *node) error { // rank 3 never comes
@@ -318,6 +320,16 @@ func TestClosing(t *testing.T) {
 	require.NoError(t, n.ep.Close())
 	require.ErrorIs(t, <-result, fabric.ErrClosed)
 	require.NoError(t, n.Close())
+}
+
+// A deferred Close must let the panic go on up.
+func TestCloseAfterAPanicInAFunc(t *testing.T) {
+	nodes := setup{provider: "shm", cq: fabric.CQConfig{ManualProgress: true}, together: true}.open(t, 2)
+	require.NoError(t, StartAllreduce(nodes[1].Group, []int{0}, []int{0}, Func(func(a, _ int) int { return a }), 0))
+	require.PanicsWithValue(t, "mine", func() {
+		defer func() { require.NoError(t, nodes[0].Close()) }()
+		_ = Allreduce(nodes[0].ctx, nodes[0].Group, []int{0}, []int{0}, Func(func(int, int) int { panic("mine") }))
+	})
 }
 
 func FuzzNotice(f *testing.F) {

@@ -18,6 +18,7 @@ func TestManyInFlightOnSeveralGroups(t *testing.T) {
 	for name, s := range map[string]setup{
 		"default":  {provider: "sockets"},
 		"smallest": {provider: "shm", ep: smallest},
+		"released": {provider: "released", ep: smallest},
 		"full CQ":  {provider: "shm", cq: fabric.CQConfig{Size: 1}},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -63,6 +64,17 @@ func (n *node) inFlight(groups []*Group) error {
 		err = errors.Join(err, e.Err, tr.verify())
 	}
 	return err
+}
+
+func TestABlockingCollectiveWaitsItsTurn(t *testing.T) {
+	must(t, overShm.open(t, 3), func(n *node) error {
+		buf := []int{n.Rank() + 1}
+		err := errors.Join(StartAllreduce(n.Group, buf, buf, Sum, 0), Allreduce(n.ctx, n.Group, buf, buf, Prod))
+		if buf[0] != 6*6*6 {
+			return fmt.Errorf("got %d; want the product of the sums (%w)", buf[0], err)
+		}
+		return err
+	})
 }
 
 func TestCallersMessagesAreApart(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"sync"
 	"testing"
 	"time"
@@ -12,7 +13,9 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/testenv"
 	_ "github.com/weft-fabric/weft/prov/auto"
+	"github.com/weft-fabric/weft/prov/shm"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -20,13 +23,27 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // patience ends a test that hangs. No passing test waits for it.
 const patience = 90 * time.Second
 
-var providers = []string{"sockets", "shm", "auto"}
+var providers = []string{"sockets", "shm", "auto", "released"}
+
+// released is shared memory with only what the first release offered: no requests.
+type released struct{ fabric.Provider }
+
+func init() { fabric.Register(released{testenv.Released(shm.Provider())}) }
+
+func (released) Name() string { return "released" }
+
+func (r released) Probe(cfg fabric.DomainConfig) (fabric.Info, error) {
+	info, err := r.Provider.Probe(cfg)
+	info.Priority = math.MinInt // never the default
+	return info, err
+}
 
 // A setup describes the endpoints of a test.
 type setup struct {
 	provider string
 	cq       fabric.CQConfig
 	ep       fabric.EndpointConfig
+	together bool // the members share a domain and a CQ, so the progress of one serves all
 }
 
 var (
@@ -35,7 +52,7 @@ var (
 	smallest = fabric.EndpointConfig{SendQueue: 1, RecvQueue: 1, EagerLimit: 1, Window: 1, Depth: 1, Announcements: 1}
 )
 
-// A node is one member, with a domain of its own.
+// A node is one member, by default with a domain of its own.
 type node struct {
 	*Group
 	ctx    context.Context
@@ -43,6 +60,7 @@ type node struct {
 	cq     fabric.CQ
 	ep     fabric.Endpoint
 	config Config
+	event  [1]fabric.Completion // for reading cq without an allocation
 }
 
 func (s setup) open(t testing.TB, size int) []*node {
@@ -57,18 +75,24 @@ func (s setup) open(t testing.TB, size int) []*node {
 	t.Cleanup(func() {
 		// Together, since under manual progress each needs the others to answer.
 		var wg sync.WaitGroup
-		for _, n := range nodes {
-			wg.Go(func() { _ = n.domain.Close() })
+		for i, n := range nodes {
+			if i == 0 || !s.together {
+				wg.Go(func() { _ = n.domain.Close() })
+			}
 		}
 		wg.Wait()
 	})
 	for range size {
 		n, cfg := &node{ctx: ctx}, s.ep
-		n.domain, err = infos[0].Open()
-		require.NoError(t, err)
+		if s.together && len(nodes) > 0 {
+			n.domain, n.cq = nodes[0].domain, nodes[0].cq
+		} else {
+			n.domain, err = infos[0].Open()
+			require.NoError(t, err)
+			n.cq, err = n.domain.OpenCQ(s.cq)
+			require.NoError(t, err)
+		}
 		nodes = append(nodes, n)
-		n.cq, err = n.domain.OpenCQ(s.cq)
-		require.NoError(t, err)
 		cfg.CQ = n.cq
 		cfg.Addresses, err = n.domain.OpenAddressVector()
 		require.NoError(t, err)

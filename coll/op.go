@@ -39,7 +39,7 @@ var (
 
 // Func returns the operation that combines two elements with f. It must be
 // associative, but need not be commutative: a comes from lower ranks than b.
-// It runs inside progress calls, on any goroutine, and must not block or call
+// It runs inside the library's calls, on any goroutine, and must not block or call
 // the library.
 func Func[T Number](f func(a, b T) T) Op {
 	if f == nil {

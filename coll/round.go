@@ -118,7 +118,8 @@ func (g *Group) checkRound(op *operation) {
 	for i := 0; i < len(results) && !g.revoked(op.ticket); i++ {
 		c := &results[i]
 		var err error
-		switch rank := int(c.Context % MaxMembers); {
+		rank := int(c.Context % MaxMembers)
+		switch {
 		case c.Context < sendContext:
 			err = g.checkMessage(c, op.shape.signature, g.members[rank].awaited)
 		case c.Context < greetContext && c.Err != nil: // a member may finish and leave before it is greeted
@@ -133,7 +134,8 @@ func (g *Group) checkRound(op *operation) {
 // checkMessage judges the end of a receive. Nothing is used or passed on before its
 // sender's signature is seen to be ours, so a result comes only from members that agree.
 func (g *Group) checkMessage(c *fabric.Completion, own signature, size int) error {
-	switch rank, theirs := int(c.Context), signature(c.Data); {
+	rank, theirs := int(c.Context), signature(c.Data)
+	switch {
 	case !arrived(c):
 		return g.blame(rank, c.Err)
 	case theirs != own:

@@ -3,6 +3,7 @@ package comm
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -277,6 +278,75 @@ func TestWaysToRevoke(t *testing.T) {
 			}
 			return errors.Join(expectError(err, ErrRevoked), expectError(err, cause), Barrier(ctx, world))
 		})
+	}
+}
+
+// Rank 0 waits only for rank 1, and rank 1 for rank 0, so only the request that
+// nobody waits for can end the job.
+func TestALostRankRevokesThroughARequestThatIsNotWaitedFor(t *testing.T) {
+	for name, start := range map[string]func(*Comm) (Request, error){
+		"receive": func(c *Comm) (Request, error) { return StartRecv[byte](c, nil, 2, 0) },
+		"send":    func(c *Comm) (Request, error) { return StartSend(c, make([]byte, 1<<20), 2, 0) },
+	} {
+		for _, afterLoss := range []bool{false, true} {
+			t.Run(fmt.Sprint(name, "/after the loss ", afterLoss), func(t *testing.T) {
+				everywhere(t, 3, func(ctx context.Context, world *Comm) error {
+					c, err := world.Split(ctx, 0, 0)
+					if err != nil || c.Rank() == 2 {
+						_, leaveErr := Recv[byte](ctx, world, nil, 0, 0)
+						return errors.Join(err, leaveErr)
+					}
+					var r Request
+					if c.Rank() == 0 {
+						if !afterLoss {
+							r, err = start(c)
+						}
+						err = errors.Join(err, Send[byte](ctx, world, nil, 2, 0))
+						for afterLoss && err == nil && c.whyGone(c.partner(2)) == nil {
+							err = errors.Join(c.job.ep.Progress(), ctx.Err())
+						}
+						if afterLoss && err == nil {
+							r, err = start(c)
+						}
+					}
+					_, recvErr := Recv[byte](ctx, c, nil, 1-c.Rank(), 0)
+					if c.Rank() == 0 {
+						err = errors.Join(err, expectError(WaitAll(ctx, r), fabric.ErrPeerLost))
+					}
+					return errors.Join(err, expectError(recvErr, ErrRevoked), expectError(recvErr, fabric.ErrPeerLost))
+				})
+			})
+		}
+	}
+}
+
+func TestCloseEndsTheWaitsOfOtherGoroutines(t *testing.T) {
+	for _, provider := range []string{"shm", "released"} {
+		ctx := patient(t)
+		world, err := Config{Provider: provider}.Join(ctx)
+		require.NoError(t, err)
+		var errs [8]error
+		var ready, ended sync.WaitGroup
+		for i := range errs {
+			ready.Add(1)
+			ended.Go(func() {
+				for n := 0; errs[i] == nil; n++ {
+					r, err := StartRecv[byte](world, nil, 0, i)
+					if n < 50 {
+						err = errors.Join(err, Send[byte](ctx, world, nil, 0, i))
+					} else {
+						ready.Done()
+					}
+					errs[i] = errors.Join(err, WaitAll(ctx, r))
+				}
+			})
+		}
+		ready.Wait()
+		require.NoError(t, world.Close())
+		ended.Wait()
+		for _, err := range errs {
+			require.ErrorIs(t, err, fabric.ErrClosed)
+		}
 	}
 }
 

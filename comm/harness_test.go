@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"strconv"
 	"sync"
@@ -16,7 +17,9 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/pmiserver"
+	"github.com/weft-fabric/weft/internal/testenv"
 	"github.com/weft-fabric/weft/pmi"
+	"github.com/weft-fabric/weft/prov/shm"
 )
 
 func TestMain(m *testing.M) {
@@ -36,12 +39,27 @@ var (
 	unlocked = fabric.CQConfig{ManualProgress: true, SingleGoroutine: true}
 	smallest = fabric.EndpointConfig{SendQueue: 1, RecvQueue: 1, EagerLimit: 1, Window: 1, Depth: 1, Announcements: 1}
 	configs  = map[string]Config{
-		"default":  {},
-		"sockets":  {Provider: "sockets"},
-		"unlocked": {CQ: unlocked},
-		"smallest": {Endpoint: smallest, CQ: fabric.CQConfig{Size: 1}},
+		"default":               {},
+		"sockets":               {Provider: "sockets"},
+		"unlocked":              {CQ: unlocked},
+		"smallest":              {Endpoint: smallest, CQ: fabric.CQConfig{Size: 1}},
+		"released":              {Provider: "released"},
+		"released and smallest": {Provider: "released", Endpoint: smallest, CQ: fabric.CQConfig{Size: 1}},
 	}
 )
+
+// released is shared memory with only what the first release offered: no requests.
+type released struct{ fabric.Provider }
+
+func init() { fabric.Register(released{testenv.Released(shm.Provider())}) }
+
+func (released) Name() string { return "released" }
+
+func (r released) Probe(cfg fabric.DomainConfig) (fabric.Info, error) {
+	info, err := r.Provider.Probe(cfg)
+	info.Priority = math.MinInt // never the default
+	return info, err
+}
 
 func patient(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)

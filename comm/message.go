@@ -125,10 +125,11 @@ func (c *Comm) transferFor(m message) (*transfer, error) {
 }
 
 func (c *Comm) check(m message) error {
-	switch wildcards := m.op == fabric.OpRecv; {
-	case uint(m.rank) >= uint(c.Size()) && !(wildcards && m.rank == AnyRank):
+	sends := m.op == fabric.OpSend
+	switch {
+	case uint(m.rank) >= uint(c.Size()) && (sends || m.rank != AnyRank):
 		return c.checkRank(m.rank)
-	case uint(m.tag) > MaxTag && !(wildcards && m.tag == AnyTag):
+	case uint(m.tag) > MaxTag && (sends || m.tag != AnyTag):
 		return invalid("tag %d; want 0 to %d", m.tag, MaxTag)
 	case c.closed.Load():
 		return fabric.ErrClosed

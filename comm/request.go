@@ -63,7 +63,9 @@ func (t *transfer) tryEnd() bool {
 	switch {
 	case !t.handedOut() || t.ended:
 		return true
-	case t.op == fabric.OpCollective && !t.collective.done(), t.op != fabric.OpCollective && !t.request.Done():
+	case t.op == fabric.OpCollective && !t.counted():
+		return false
+	case t.op != fabric.OpCollective && !t.request.Done():
 		return false
 	}
 	t.end(context.Background())

@@ -72,13 +72,14 @@ func (q *collectives) endOldest(err error) {
 	k.ends.Add(1)
 }
 
-func (k *collective) done() bool {
+// counted reports whether its latest use has ended.
+func (k *collective) counted() bool {
 	n, _ := k.ends.Value()
 	return n >= k.uses
 }
 
 func (c *Comm) awaitCollective(ctx context.Context, k *collective) error {
-	if err := k.ends.Wait(ctx, k.uses); err != nil && !k.done() {
+	if err := k.ends.Wait(ctx, k.uses); err != nil && !k.counted() {
 		c.group.Revoke(err)
 		if k.ends.Wait(context.Background(), k.uses) != nil { // the endpoint is closed, which frees the buffers too
 			return &fabric.OpError{Op: "wait", Err: fabric.ErrClosed}

@@ -1,0 +1,89 @@
+package coll
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/testenv"
+)
+
+// inStep runs one trial on each member of a setup that is together: the first
+// blocks if it is asked to, and the others never.
+func inStep(nodes []*node, trials []*trial, blocking bool) (err error) {
+	started := 0
+	for i, n := range nodes {
+		if i > 0 || !blocking {
+			err = errors.Join(err, trials[i].start(n.Group, 0))
+			started++
+		}
+	}
+	if blocking {
+		err = errors.Join(err, trials[0].run(nodes[0]))
+	}
+	for started > 0 && err == nil {
+		got, readErr := nodes[0].cq.Read(nodes[0].event[:])
+		started, err = started-got, errors.Join(readErr, nodes[0].event[0].Err, nodes[0].ctx.Err())
+	}
+	return err
+}
+
+func TestSuccessAllocatesNothingAndCountsNoError(t *testing.T) {
+	const size = 3
+	nodes := setup{provider: "shm", cq: unlocked, together: true}.open(t, size)
+	for k := barrier; k <= alltoall; k++ {
+		for _, blocking := range []bool{false, true} {
+			var byRoot [size][]*trial
+			for root := range byRoot {
+				for rank := range size {
+					byRoot[root] = append(byRoot[root], newTrial(k, rank, size, 2, root, false))
+				}
+			}
+			var failure error
+			everyRoot := func() {
+				for _, trials := range byRoot {
+					failure = errors.Join(failure, inStep(nodes, trials, blocking))
+				}
+			}
+			allocs := testing.AllocsPerRun(50, everyRoot)
+			about := fmt.Sprintf("%v, blocking %v", k, blocking)
+			require.NoError(t, failure, about)
+			require.Zero(t, allocs, about)
+			for _, n := range nodes {
+				require.Zero(t, n.ep.Stats().Errors, about)
+			}
+		}
+	}
+	require.True(t, nodes[0].BarrierOffloaded())
+}
+
+func TestAFloodOfCollectivesIsGivenBack(t *testing.T) {
+	const flood = 20000
+	nodes := setup{provider: "shm", cq: unlocked, together: true}.open(t, 2)
+	var groups [2]*Group
+	ended := 0
+	for i, n := range nodes {
+		cfg := n.config
+		var err error
+		cfg.Events, err = n.ep.OpenChannel(fabric.ChannelConfig{Number: 9, Handler: func(fabric.Completion) { ended++ }})
+		require.NoError(t, err)
+		cfg.Channel += Channels
+		groups[i], err = NewGroup(n.ep, cfg)
+		require.NoError(t, err)
+	}
+	before := testenv.LiveHeap()
+	for _, g := range groups {
+		sum := []int{0}
+		for range flood {
+			require.NoError(t, StartAllreduce(g, sum, sum, Sum, 0))
+		}
+	}
+	for ended < 2*flood {
+		require.NoError(t, errors.Join(nodes[0].ep.Progress(), nodes[0].ctx.Err()))
+	}
+	require.Less(t, testenv.LiveHeap()-before, 4<<20)
+	require.NoError(t, errors.Join(groups[0].Err(), groups[1].Err()))
+}
