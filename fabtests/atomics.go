@@ -24,6 +24,10 @@ func atomicCases() []*spec {
 			checks: "a lock made of compare-and-swap protects a plain read and write"},
 		{name: "atomics/with-cpu", guarantee: remoteAccess, variants: []variant{local, procs}, body: atomicWithCPU,
 			checks: "remote atomics are atomic to the target's own sync/atomic"},
+		{name: "atomics/read", guarantee: remoteAccess, variants: everyWay, body: atomicReads,
+			checks: "an atomic read fetches each type, changes no bit of it, and needs a Result and the right to run atomics"},
+		{name: "atomics/ordered", guarantee: remoteAccess, variants: everyWay, queue: orderedAtomics, needs: fabric.OrderedAtomics, body: atomicsInOrder,
+			checks: "ordered atomics, long and short, take effect in the order posted"},
 		{name: "atomics/device", guarantee: remoteAccess, variants: []variant{local, procsMin}, body: deviceAtomics,
 			checks: "the device atomics that the provider reports are right, and without any such a region is refused"},
 	})
@@ -155,6 +159,72 @@ func deviceAtomics(r *rank) {
 			}
 		}
 		require.NotZero(r, checkAtomics(r, t, r.info.DeviceAtomics, 1))
+	})
+}
+
+func atomicReads(r *rank) {
+	// As floats, these hold NaNs and -0, which arithmetic would not leave alone.
+	words := fabric.Bytes([]uint64{0x7FF0000000000001, 1 << 63, 0x7F800001FFC00002, 0x0102030405060708})
+	t := r.expose(len(words), fabric.RegionConfig{Access: allRights})
+	plain := r.expose(8, fabric.RegionConfig{Access: fabric.RemoteWrite})
+	r.on(0, func() {
+		r.put(words, t.at(0))
+		var op fabric.AtomicOp
+		for of := fabric.Int32; of <= fabric.Float64; of++ {
+			if !r.info.Atomics.Has(fabric.AtomicRead, of) {
+				continue
+			}
+			op = t.atomic(fabric.AtomicRead, of)
+			for _, want := range [][]byte{words, words[len(words)-of.Size():]} {
+				op.Offset, op.Result = uint64(len(words)-len(want)), marked(len(want))
+				r.atomic(nil, op)
+				r.ok(fabric.OpAtomic, 0)
+				require.Equal(r, want, op.Result, "fetched as %v", of)
+			}
+		}
+		if op.Kind == 0 {
+			r.skip("the provider reports no atomic read")
+		}
+		withResult := func(result []byte) fabric.AtomicOp {
+			changed := op
+			changed.Result = result
+			return changed
+		}
+		r.allFail(fabric.ErrInvalid, map[string]error{
+			"an operand":      r.ep.Atomic(op.Result, op),
+			"no result":       r.ep.Atomic(nil, withResult(nil)),
+			"half an element": r.ep.Atomic(nil, withResult(op.Result[:2])),
+			"a long result":   r.ep.Atomic(nil, withResult(make([]byte, r.info.Limits.AtomicSize+8))),
+		})
+		op.Region, op.Offset = plain.handle, 0
+		r.atomic(nil, op)
+		r.fails(fabric.OpAtomic, 0, fabric.ErrNoRight)
+	})
+	r.on(1, func() { require.Equal(r, words, t.memory) })
+}
+
+const orderedAtomics = 64
+
+func atomicsInOrder(r *rank) {
+	longest := r.info.Limits.AtomicSize / 8
+	t := r.exposeMemory(r.mapped(8*longest), fabric.RegionConfig{Access: allRights})
+	r.on(0, func() {
+		// Each swaps its number into the last word, and so must fetch the number before.
+		fetched := make([][]uint64, orderedAtomics)
+		for i := range fetched {
+			length := []int{longest, 1, 1}[i%3]
+			fetched[i] = make([]uint64, length)
+			op := t.atomic(fabric.AtomicSwap, fabric.Uint64)
+			op.Offset, op.Result, op.Flags = uint64(8*(longest-length)), fabric.Bytes(fetched[i]), fabric.Ordered
+			r.supported("Ordered", r.ep.Atomic(fabric.Bytes(slices.Repeat([]uint64{uint64(i + 1)}, length)), op))
+		}
+		for range fetched {
+			r.ok(fabric.OpAtomic, 0)
+		}
+		for i, old := range fetched {
+			require.EqualValues(r, i, old[len(old)-1], "fetched by swap %d", i+1)
+		}
+		require.ErrorIs(r, r.ep.Write(nil, t.flagged(0, fabric.Ordered)), fabric.ErrInvalid, "Ordered on a write")
 	})
 }
 

@@ -22,6 +22,8 @@ func costCases() []*spec {
 			checks: "a message allocates nothing: small or large, expected or not"},
 		{name: "cost/remote-access", guarantee: bounded, variants: quiet, needs: fabric.RMA | fabric.Atomics, body: accessesAllocateNothing,
 			checks: "a read, write or atomic allocates nothing, at its origin or its target"},
+		{name: "cost/requests", guarantee: bounded, variants: quiet, needs: fabric.Requests, body: requestsAllocateNothing,
+			checks: "a round of a request allocates nothing, nor does a detached post"},
 		{name: "cost/reinsert", guarantee: bounded, variants: onlyProcs, body: alone(reinsertsKeepNothing),
 			checks: "memory does not grow as names are removed and inserted"},
 	}
@@ -147,6 +149,34 @@ func accessesAllocateNothing(r *rank) {
 		r.frugally(r.ep.Write(buf, t.at(0)))
 		r.frugally(r.ep.Read(buf, t.at(0)))
 		r.frugally(r.ep.Atomic(buf[:8], add))
+	})
+}
+
+func requestsAllocateNothing(r *rank) {
+	ch, err := r.ep.OpenChannel(fabric.ChannelConfig{Number: 1, Handler: ignore})
+	require.NoError(r, err)
+	req, in, out := r.request(ch), make([]byte, large), make([]byte, large)
+	exchange := func(peer fabric.Peer, size int, flags fabric.Flags) {
+		require.NoError(r, ch.Recv(in[:size], fabric.RecvOp{From: peer, Request: req}))
+		require.NoError(r, ch.Send(out[:size], fabric.SendOp{To: peer, Flags: flags, Request: req}))
+	}
+	wait := func() {
+		_, err := req.Wait(r.ctx)
+		require.NoError(r, err)
+	}
+	r.allocatesNothing("a request", func() {
+		exchange(r.peers[r.id], 8, 0)
+		wait()
+		exchange(r.other, 8, fabric.Detach)
+		exchange(r.other, large, 0)
+		for tries := 1; !req.Done(); tries++ { // as in frugally
+			require.NoError(r, r.ep.Progress())
+			if tries%64 == 0 {
+				require.NoError(r, r.ctx.Err())
+				yield()
+			}
+		}
+		wait()
 	})
 }
 

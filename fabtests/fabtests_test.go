@@ -33,10 +33,17 @@ var faults = []struct {
 	{fault: "unsigned", caughtBy: "atomics/all/local", detail: "min on int32"},
 	{fault: "never-flushes", caughtBy: "sending/flush/local", detail: "nothing has matched"},
 	{fault: "never-revokes", caughtBy: "access/closed-region/procs", detail: "Error:"},
+	{fault: "ignores-request", caughtBy: "request/inject/local", detail: "should have 12 item(s)"},
+	{fault: "one-queue", caughtBy: "split/full/local", detail: "a receive beside a full CQ"},
+	{fault: "never-counts", caughtBy: "domain/region-counter/local", detail: "hung", hangs: true},
+	{fault: "forgets-data", caughtBy: "options/has-data/local", detail: "of a message to itself"},
+	{fault: "reads-by-adding", caughtBy: "atomics/read/local", detail: "Not equal"},
+	{fault: "never-refuses", caughtBy: "errors/unread/local", detail: "with no error read"},
+	{fault: "keeps-memory", caughtBy: "memory/receives/single", detail: "still held"},
 }
 
 func TestMain(m *testing.M) {
-	providers := []fabric.Provider{withFault("ephemeral"), withFault("sound")}
+	providers := []fabric.Provider{withFault("ephemeral"), withFault("sound"), released(false), released(true)}
 	for _, f := range faults {
 		providers = append(providers, withFault(f.fault))
 	}
@@ -74,6 +81,21 @@ func TestWithoutWellKnownAddresses(t *testing.T) {
 	for _, r := range run(t, withFault("ephemeral"), only("(admission/(key|well-known)|connection/refused|failure/restart|lifecycle/clients)/.*")) {
 		assert.Equal(t, fabtests.Skip, r.Outcome, r.Case.Name)
 		assert.Contains(t, r.Detail, "no well-known addresses")
+	}
+}
+
+func TestAProviderOfTheReleasePasses(t *testing.T) {
+	const later = "request/.*|detach/.*|domain/.*|cost/requests/.*|errors/detached/.*|vector/context/.*"
+	for _, r := range run(t, released(false), only("("+later+"|split/.*|options/.*|atomics/(read|ordered)/.*)")) {
+		assert.Equal(t, fabtests.Skip, r.Outcome, r.Case.Name)
+		assert.Regexp(t, "lacks the capability|reports no atomic read", r.Detail, r.Case.Name)
+	}
+	for _, r := range run(t, released(true), only("("+later+")")) {
+		assert.Equal(t, fabtests.Skip, r.Outcome, r.Case.Name)
+		assert.Contains(t, r.Detail, "does not support", r.Case.Name)
+	}
+	for _, r := range run(t, released(false), only("(errors/un.*|atomics/all/local|misuse/(closed|config)/local)")) {
+		assert.Equal(t, fabtests.Pass, r.Outcome, "%s: %s", r.Case.Name, r.Detail)
 	}
 }
 

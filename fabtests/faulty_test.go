@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/testenv"
 	"github.com/weft-fabric/weft/prov/sockets"
 )
 
@@ -17,6 +18,22 @@ type faulty struct {
 func withFault(fault string) fabric.Provider { return faulty{sockets.Provider(), fault} }
 
 func (p faulty) Name() string { return p.fault }
+
+// released is a provider that was written against the first release. If it passes
+// on another's capabilities, it claims some that it does not have.
+func released(claimsAll bool) fabric.Provider {
+	if claimsAll {
+		return faulty{testenv.Released(sockets.Provider()), "claims-all"}
+	}
+	return faulty{testenv.Released(sockets.Provider()), "released"}
+}
+
+func (p faulty) Probe(config fabric.DomainConfig) (fabric.Info, error) {
+	if p.fault == "claims-all" {
+		return sockets.Provider().Probe(config)
+	}
+	return p.Provider.Probe(config)
+}
 
 func (p faulty) Open(config fabric.DomainConfig) (fabric.Domain, error) {
 	d, err := p.Provider.Open(config)
@@ -32,8 +49,18 @@ func (d faultyDomain) OpenEndpoint(config fabric.EndpointConfig) (fabric.Endpoin
 	if d.fault == "ephemeral" && config.Listen != "" {
 		return nil, fabric.ErrNotSupported
 	}
+	if d.fault == "one-queue" {
+		config.RecvCQ = nil
+	}
 	ep, err := d.Domain.OpenEndpoint(config)
 	return &faultyEndpoint{Endpoint: ep, fault: d.fault}, err
+}
+
+func (d faultyDomain) Register(buf []byte, config fabric.RegionConfig) (fabric.Region, error) {
+	if d.fault == "never-counts" {
+		config.Counter = nil
+	}
+	return d.Domain.Register(buf, config)
 }
 
 type faultyEndpoint struct {
@@ -41,10 +68,20 @@ type faultyEndpoint struct {
 	fault string
 	sends int
 	held  func() error // a send that is to follow the next
+	kept  [][]byte
 }
 
-// Send has its fault at the third message only.
+// Send has the faults of sendBadly at the third message only.
 func (e *faultyEndpoint) Send(buf []byte, op fabric.SendOp) error {
+	switch e.fault {
+	case "forgets-data":
+		op.Flags &^= fabric.WithData
+	case "ignores-request":
+		op.Request = nil
+	case "never-refuses":
+		_ = e.Endpoint.Send(buf, op) // the fault
+		return nil
+	}
 	if held := e.held; held != nil {
 		e.held = nil
 		defer func() { _ = held() }() // a refusal would be one more fault to catch
@@ -88,6 +125,8 @@ func (e *faultyEndpoint) Recv(buf []byte, op fabric.RecvOp) error {
 	switch e.fault {
 	case "allocates":
 		op.Rest = [][]byte{make([]byte, 1)}
+	case "keeps-memory":
+		e.kept = append(e.kept, make([]byte, 100))
 	case "crashes":
 		go panic("a crash")
 	}
@@ -105,6 +144,9 @@ func (e *faultyEndpoint) Write(buf []byte, op fabric.RMAOp) error {
 func (e *faultyEndpoint) Atomic(operand []byte, op fabric.AtomicOp) error {
 	if e.fault == "unsigned" && op.Type == fabric.Int32 {
 		op.Type = fabric.Uint32
+	}
+	if e.fault == "reads-by-adding" && op.Kind == fabric.AtomicRead {
+		op.Kind, operand = fabric.AtomicAdd, make([]byte, len(op.Result))
 	}
 	return e.Endpoint.Atomic(operand, op)
 }

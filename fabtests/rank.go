@@ -27,6 +27,7 @@ type rank struct {
 	peers    []fabric.Peer // by rank, this one included
 	names    []fabric.Name
 	other    fabric.Peer // rank 1 for rank 0, and rank 0 for the rest
+	siblings []*node     // those in the rank's domain that have a queue of their own
 
 	ctx      context.Context
 	provider fabric.Provider
@@ -79,7 +80,13 @@ func (r *rank) play() {
 
 // join opens the rank's endpoint, and inserts those of all ranks.
 func (r *rank) join(tune func(*settings)) {
-	r.node, r.names = r.open(tune), nil
+	r.node, r.siblings = r.open(tune), nil
+	r.introduce()
+}
+
+// introduce inserts the present endpoints of all ranks.
+func (r *rank) introduce() {
+	r.names = nil
 	for id := range r.size {
 		r.names = append(r.names, share(r, id, r.ep.Name()))
 	}

@@ -108,7 +108,21 @@ func (r *rank) takeLetterWithProgress() {
 		defer cancel()
 		r.takeLetter(ctx)
 	}()
-	r.collect(ctx)
+	r.collectAll(ctx)
+}
+
+// collectAll is collect, on the siblings' queues too.
+func (r *rank) collectAll(ctx context.Context) {
+	if len(r.siblings) == 0 {
+		r.collect(ctx)
+		return
+	}
+	for ; ctx.Err() == nil; yield() {
+		r.poll()
+		for _, n := range r.siblings {
+			n.poll()
+		}
+	}
 }
 
 // spawn starts one more rank, which has no endpoint and takes no part in meet.

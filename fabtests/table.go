@@ -59,6 +59,7 @@ var (
 	everyWay     = []variant{local, procs, single, localMin, procsMin, manualMin}
 	defaultSizes = []variant{local, procs, single}
 	automatic    = []variant{local, procs, localMin, procsMin}
+	shared       = []variant{local, procs, localMin, procsMin, manualMin} // among goroutines
 	acrossProcs  = []variant{procs, single, procsMin}
 	mixed        = []variant{local, single, procsMin} // each trait once, for a costly case
 	oneRank      = []variant{local, localMin, manualMin}
@@ -94,6 +95,7 @@ var table = sync.OnceValue(func() []*spec {
 		messagingCases(), matchingCases(), sendingCases(), bufferCases(), channelCases(), cancelCases(),
 		flowCases(), waitCases(), concurrencyCases(), vectorCases(), connectionCases(), admissionCases(),
 		failureCases(), lifecycleCases(), misuseCases(), rmaCases(), accessCases(), atomicCases(),
-		counterCases(), multiCases(), costCases(),
+		counterCases(), multiCases(), costCases(), memoryCases(), deadPeerCases(), requestCases(),
+		requestWaitCases(), detachCases(), domainCases(), splitCases(), optionCases(),
 	)
 })

@@ -1,6 +1,7 @@
 package fabtests
 
 import (
+	"context"
 	"errors"
 
 	"github.com/stretchr/testify/require"
@@ -12,6 +13,8 @@ func vectorCases() []*spec {
 	return []*spec{
 		{name: "vector/insert", guarantee: answerable, variants: mixed, body: countedInserts,
 			checks: "inserts are counted, make no link, and are all or none; names survive their text and binary forms"},
+		{name: "vector/context", guarantee: answerable, variants: onlyLocal, needs: fabric.DomainObjects, body: insertContext,
+			checks: "InsertContext inserts all the names or none, and gives up on a look-up when its context ends"},
 		{name: "vector/reinsert", guarantee: answerable, variants: everyWay, ranks: 3, body: reinserts,
 			checks: "a name that is inserted again reaches its peer, and the old handle is an error, never another peer"},
 		{name: "vector/remove", guarantee: answerable, variants: defaultSizes, body: removal,
@@ -70,6 +73,36 @@ func countedInserts(r *rank) {
 	require.NoError(r, r.av.Remove(r.other), "two inserts succeeded")
 	r.stale(r.other)
 	r.stale(r.other + 1000)
+}
+
+func insertContext(r *rank) {
+	peers, err := r.av.InsertContext(r.ctx, r.names...)
+	r.supported("InsertContext", err)
+	require.Equal(r, r.peers, peers)
+	name := r.names[1-r.id]
+	require.ErrorIs(r, errorOf(r.av.InsertContext(r.ctx, name, fabric.Name{})), fabric.ErrInvalid)
+
+	// This host needs no name server, and nothing dials it. Its look-up is so quick that
+	// it may now and then end before the context is seen.
+	host, gaveUp := r.wellKnown("localhost:1", ""), false
+	for tries := 0; !gaveUp; tries++ {
+		require.Less(r, tries, 10, "look-ups that went on although their context had ended")
+		peers, err := r.av.InsertContext(r.endedContext(), name, host)
+		if errors.Is(err, fabric.ErrNotSupported) {
+			r.skip("the provider has no well-known addresses: " + err.Error())
+		}
+		gaveUp = errors.Is(err, context.Canceled)
+		require.True(r, gaveUp || err == nil, "the look-up ended with %v", err)
+		for _, p := range peers {
+			require.NoError(r, r.av.Remove(p))
+		}
+	}
+
+	require.NoError(r, r.av.Remove(r.other))
+	r.meet()
+	r.greet()
+	require.NoError(r, r.av.Remove(r.other), "two inserts succeeded")
+	r.stale(r.other)
 }
 
 func reinserts(r *rank) {
