@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -24,6 +25,20 @@ func TestInfo(t *testing.T) {
 	assert.Contains(t, rows[0]["limits"], "inject_size")
 	assert.NotEmpty(t, rows[0]["devices"])
 	assert.Contains(t, succeed(t, weft(t, "info")), "sockets: available\n")
+}
+
+func TestInfoKnowsEveryCapability(t *testing.T) {
+	manual, err := os.ReadFile("../../docs/command.md")
+	require.NoError(t, err)
+	for c := fabric.Messages; !strings.HasPrefix(c.String(), "bit-"); c <<= 1 {
+		parsed, err := parseCaps(c.String())
+		require.NoError(t, err)
+		assert.Equal(t, c, parsed)
+		assert.Contains(t, string(manual), "`"+c.String()+"`")
+	}
+	wanted := []string{"requests", "domain-objects", "split-cq", "send-options", "ordered-atomics"}
+	rows := objects(t, succeed(t, weft(t, "info", "--json", "--provider", "sockets", "--caps", strings.Join(wanted, ","))))
+	assert.Subset(t, rows[0]["capabilities"], wanted)
 }
 
 // Each way to find nothing says, through the API and the command alike, what
