@@ -45,6 +45,7 @@ type barrier struct {
 	done    func(error)
 	goal    uint64 // the arrivals that end this round
 	entered uint64 // the goal of the last round that this member is counted in
+	inPort  place
 	armed   bool
 	closed  bool
 }
@@ -126,7 +127,7 @@ func (l *link) handOutBoards() {
 
 func (b *barrier) Enter() {
 	b.goal += b.members
-	b.port.barriers = append(b.port.barriers, b)
+	b.port.barriers.add(b, &b.inPort)
 	b.arrive()
 }
 
@@ -157,7 +158,7 @@ func (b *barrier) over() bool { return b.Passed() || b.mem != nil && b.broken().
 
 func (p *port) pollBarriers() (busy bool) {
 	for i := len(p.barriers) - 1; i >= 0; i-- {
-		b := p.barriers[i]
+		b := p.barriers[i].value
 		if b.armed {
 			b.armed = false
 			b.asleep(b.rank).Store(0)
@@ -165,7 +166,9 @@ func (p *port) pollBarriers() (busy bool) {
 		if !b.over() {
 			continue
 		}
-		if p.barriers, busy = slices.Delete(p.barriers, i, i+1), true; b.rank == 0 {
+		p.barriers.remove(&b.inPort)
+		busy = true
+		if b.rank == 0 {
 			b.wakeOthers()
 		}
 		if b.Passed() {
@@ -178,7 +181,8 @@ func (p *port) pollBarriers() (busy bool) {
 }
 
 func (p *port) armBarriers() bool {
-	for _, b := range p.barriers {
+	for _, m := range p.barriers {
+		b := m.value
 		if b.mem != nil {
 			b.armed = true
 			if b.asleep(b.rank).Store(1); b.over() {
@@ -191,7 +195,8 @@ func (p *port) armBarriers() bool {
 
 // Close breaks the board for the others. One that has not come is broken when it does.
 func (b *barrier) Close() {
-	b.closed, b.port.barriers = true, remove(b.port.barriers, b)
+	b.closed = true
+	b.port.barriers.remove(&b.inPort)
 	if b.mem != nil {
 		b.broken().Store(1)
 		b.wakeOthers()

@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft-fabric/weft/internal/short"
 	"github.com/weft-fabric/weft/internal/sys"
 	"github.com/weft-fabric/weft/util/engine"
 )
@@ -16,7 +17,6 @@ type link struct {
 	conn    *engine.Conn
 	port    *port
 
-	hot     bool
 	needy   bool // serve has work other than input
 	armed   bool
 	blocked bool
@@ -25,6 +25,8 @@ type link struct {
 	written int  // bytes since it was last served
 	idle    int
 	fault   error // found outside a poll
+
+	inHot, inLinks, inAwake place
 
 	fd       int
 	pid      int // of the peer, or 0 if it is hidden from this process
@@ -56,12 +58,9 @@ func (l *link) SendFrame(a, b, c, d uint64, payload []byte) bool {
 	le.PutUint64(s.inline[8:], b)
 	le.PutUint64(s.inline[16:], c)
 	le.PutUint64(s.inline[24:], d)
-	if len(payload) == 8 { // which needs no call
-		le.PutUint64(s.inline[header:], le.Uint64(payload))
-	} else {
-		copy(s.inline[header:], payload)
-	}
-	if r.publish(s, header+len(payload), 0); claim(r.readerAsleep) {
+	short.Copy(s.inline[header:], payload)
+	r.publish(s, header+len(payload), 0)
+	if claim(r.readerAsleep) {
 		l.ring()
 	}
 	return true
@@ -167,8 +166,8 @@ func (l *link) useRings() {
 		own = 0
 	}
 	l.out, l.in = l.geometry.ring(l.mem, own), l.geometry.ring(l.mem, 1-own)
-	p := l.port
-	p.links, p.awake = append(p.links, l), append(p.awake, l)
+	l.port.links.add(l, &l.inLinks)
+	l.port.awake.add(l, &l.inAwake)
 	l.heat()
 }
 
@@ -186,9 +185,9 @@ func (l *link) stop() {
 	p := l.port
 	l.dead = true
 	p.host.Unwatch(l.fd)
-	if l.in.slots != nil {
-		p.hot, p.links, p.awake = remove(p.hot, l), remove(p.links, l), remove(p.awake, l)
-	}
+	p.hot.remove(&l.inHot)
+	p.links.remove(&l.inLinks)
+	p.awake.remove(&l.inAwake)
 }
 
 // Shutdown has nothing to wait for: the peer's own mapping keeps the ring.

@@ -40,7 +40,7 @@ func FuzzPackets(f *testing.F) {
 		raw := dialRaw(t, victim)
 		if admitted {
 			connect(peer, victim)
-			raw = s.port.links[0]
+			raw = s.port.links[0].value
 			victim.Others = victim.Others[:1]
 		}
 		for len(script) >= 2 {

@@ -1,7 +1,6 @@
 package shm
 
 import (
-	"slices"
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
@@ -20,12 +19,12 @@ const (
 )
 
 type port struct {
-	hot      []*link
-	links    []*link // all that have rings
-	awake    []*link // those whose peer has not been asked to ring
-	cursor   int     // in links
+	hot      set[link]
+	links    set[link] // all that have rings
+	awake    set[link] // those whose peer has not been asked to ring
+	cursor   int       // in links
 	turn     uint
-	barriers []*barrier // in a round
+	barriers set[barrier] // in a round
 
 	host      *engine.Host
 	listeners listener.Set
@@ -55,7 +54,7 @@ func (p *port) Poll(thorough bool) bool {
 	if len(p.hot) != 1 || thorough || len(p.barriers) != 0 || len(p.links) > 1 && p.turn%coldStride == 0 {
 		return p.pollAll(thorough)
 	}
-	l := p.hot[0]
+	l := p.hot[0].value
 	r := &l.in
 	s := r.slot()
 	size := s.head.Load() - uint64(r.slotPos+1)<<32
@@ -77,11 +76,11 @@ func (p *port) Poll(thorough bool) bool {
 
 func (p *port) pollAll(thorough bool) (busy bool) {
 	for i := len(p.hot) - 1; i >= 0; i-- {
-		l := p.hot[i]
+		l := p.hot[i].value
 		if (!l.in.quiet() || l.needy) && l.serve() {
 			l.idle, busy = 0, true
 		} else if l.idle += len(p.hot); l.idle > coolAfter && !l.needy {
-			l.hot, p.hot = false, slices.Delete(p.hot, i, i+1)
+			p.hot.remove(&l.inHot)
 		}
 	}
 	looks := min(coldBatch, len(p.links)-len(p.hot))
@@ -96,7 +95,7 @@ func (p *port) pollAll(thorough bool) (busy bool) {
 		if p.cursor--; p.cursor < 0 || p.cursor >= len(p.links) {
 			p.cursor = len(p.links) - 1
 		}
-		busy = p.links[p.cursor].glance() || busy
+		busy = p.links[p.cursor].value.glance() || busy
 	}
 	if len(p.barriers) > 0 && p.pollBarriers() {
 		busy = true
@@ -117,8 +116,9 @@ func (l *link) glance() bool {
 }
 
 func (l *link) heat() {
-	if l.idle = 0; !l.hot && !l.dead {
-		l.hot, l.port.hot = true, append(l.port.hot, l)
+	l.idle = 0
+	if !l.dead {
+		l.port.hot.add(l, &l.inHot)
 	}
 }
 
@@ -131,20 +131,23 @@ func (l *link) need() {
 // disarm spares the peer a system call, now that this side is polling.
 func (l *link) disarm() {
 	l.in.readerAsleep.Store(0)
-	l.armed, l.port.awake = false, append(l.port.awake, l)
+	l.armed = false
+	l.port.awake.add(l, &l.inAwake)
 }
 
 func (p *port) Arm() bool {
 	for last := len(p.awake) - 1; last >= 0; last-- {
-		l := p.awake[last]
-		p.awake[last], p.awake = nil, p.awake[:last]
+		l := p.awake[last].value
+		p.awake.remove(&l.inAwake)
 		l.in.readerAsleep.Store(1)
-		if l.armed = true; !l.in.quiet() {
+		l.armed = true
+		if !l.in.quiet() {
 			l.need()
 			return false
 		}
 	}
-	for _, l := range p.hot {
+	for _, m := range p.hot {
+		l := m.value
 		l.needy = true // to be disarmed
 		if !l.in.quiet() || l.fault != nil || len(l.pulls) > 0 {
 			return false
@@ -169,11 +172,4 @@ func (p *port) Report(add func(string, uint64)) {
 func (p *port) Close() error {
 	p.listeners.Close()
 	return nil
-}
-
-func remove[T comparable](s []T, v T) []T {
-	if i := slices.Index(s, v); i >= 0 {
-		return slices.Delete(s, i, i+1)
-	}
-	return s
 }

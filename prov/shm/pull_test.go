@@ -31,7 +31,7 @@ func offerBothWays(t *testing.T, size int) *offers {
 	o := &offers{sender: testenv.Open(t, Provider(), manual), receiver: s.open(t, manual)}
 	var toSender fabric.Peer
 	o.toReceiver, toSender = connect(o.sender, o.receiver)
-	o.link = s.port.links[0]
+	o.link = s.port.links[0].value
 	o.out, o.in = testenv.Pattern(1, size), make([]byte, size)
 	o.send = o.sender.StartSend(o.toReceiver, 1, o.out)
 	o.receiver.StartSend(toSender, 2, make([]byte, size))

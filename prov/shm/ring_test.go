@@ -99,7 +99,7 @@ func TestScribblerLosesOnlyItsLink(t *testing.T) {
 			victim.Others = []*testenv.Node{bystander}
 			waiting := bystander.StartRecv(back, 7, nil)
 
-			scribble(s.port.links[0])
+			scribble(s.port.links[0].value)
 			recv := victim.StartRecv(toScribbler, 1, nil)
 			for i := 0; i < 4096 && victim.Link(toScribbler).State == fabric.LinkUp; i++ { // until it looks for room
 				victim.StartSend(toScribbler, 2, nil)
