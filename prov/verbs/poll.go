@@ -5,7 +5,6 @@ package verbs
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/util/engine"
@@ -17,6 +16,7 @@ type queue struct {
 	size     int
 	armed    bool
 	expected int // requests in the send queues that use it
+	index    int // in port.queues
 }
 
 func (p *port) createQueue(entries, vector int) (*queue, error) {
@@ -28,13 +28,17 @@ func (p *port) createQueue(entries, vector int) (*queue, error) {
 	if err := cq.Arm(); err != nil {
 		return nil, errors.Join(err, cq.Destroy())
 	}
-	q := &queue{cq: cq, size: entries, armed: true}
+	q := &queue{cq: cq, size: entries, armed: true, index: len(p.queues)}
 	p.queues = append(p.queues, q)
 	return q, nil
 }
 
 func (p *port) destroyQueue(q *queue) error {
-	p.queues = slices.DeleteFunc(p.queues, func(o *queue) bool { return o == q })
+	last := len(p.queues) - 1 // it fills the gap, since with OwnCQ there is a queue for each link
+	p.queues[last].index = q.index
+	p.queues[q.index] = p.queues[last]
+	p.queues[last] = nil
+	p.queues = p.queues[:last]
 	return q.cq.Destroy()
 }
 
