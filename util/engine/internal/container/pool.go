@@ -48,12 +48,14 @@ func (p *Buffers) Get(n int) []byte {
 	size := BufferSize(n)
 	free := &p.free[bits.TrailingZeros(uint(size))]
 	if *free == nil && size == smallestBuffer {
+		p.makeRoom(smallAtOnce * size)
 		for b := range slices.Chunk(make([]byte, smallAtOnce*size), size) {
 			p.Put(b)
 		}
 	}
 	last := len(*free) - 1
 	if last < 0 {
+		p.makeRoom(size)
 		return make([]byte, n, size)
 	}
 	b := (*free)[last]
@@ -61,6 +63,22 @@ func (p *Buffers) Get(n int) []byte {
 	*free = (*free)[:last]
 	p.kept -= size
 	return b[:n]
+}
+
+// makeRoom drops buffers of the size that has most bytes, until n more can be kept.
+// Without it, what a flood left would crowd out the sizes that are used afterwards.
+func (p *Buffers) makeRoom(n int) {
+	for n <= keptBytes && p.kept+n > keptBytes {
+		most := 0
+		for i := range bits.Len(keptBytes) {
+			if len(p.free[i])<<i > len(p.free[most])<<most {
+				most = i
+			}
+		}
+		last := len(p.free[most]) - 1
+		p.free[most] = slices.Delete(p.free[most], last, last+1)
+		p.kept -= 1 << most
+	}
 }
 
 // Put takes back a buffer from Get, or nil.
