@@ -3,10 +3,12 @@ package memory
 
 import (
 	"encoding/binary"
+	"maps"
 	"sync"
 	"sync/atomic"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/container"
 	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
@@ -55,6 +57,7 @@ func (r *Region[T]) Pinned() bool { return r.pins.Load() > 0 }
 type Table[T any] struct {
 	mu      sync.RWMutex
 	regions map[uint64]*Region[T]
+	peak    int // the most that this map has held, and so has room for
 }
 
 // Add gives the region a key, from a source of random bytes.
@@ -70,6 +73,7 @@ func (t *Table[T]) Add(r *Region[T], random func([]byte)) {
 		t.regions = map[uint64]*Region[T]{}
 	}
 	t.regions[r.key] = r
+	t.peak = max(t.peak, len(t.regions))
 }
 
 // Pin returns the region that a key names in a scope, or nil.
@@ -92,5 +96,8 @@ func (t *Table[T]) Remove(r *Region[T]) bool {
 		return false
 	}
 	delete(t.regions, r.key)
+	if n := len(t.regions); t.peak > container.Kept && t.peak > 8*n {
+		t.regions, t.peak = maps.Collect(maps.All(t.regions)), n // a clone would be as large
+	}
 	return true
 }
