@@ -3,7 +3,6 @@ package address
 import (
 	"context"
 	"crypto/rand"
-	"flag"
 	"slices"
 	"testing"
 
@@ -11,6 +10,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/seeded"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
 
@@ -59,7 +59,7 @@ type modelEntry struct {
 }
 
 func TestVectorAgainstList(t *testing.T) {
-	property(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		var (
 			v     Vector
 			live  []*modelEntry
@@ -166,7 +166,7 @@ func TestVectorAgainstList(t *testing.T) {
 
 // Strangers that prove one name leave in any order. Inserts adopt the rest, newest first.
 func TestNewestStrangerIsAdopted(t *testing.T) {
-	property(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		var v Vector
 		var handles []fabric.Peer
 		for i := range 6 {
@@ -261,12 +261,4 @@ func TestFloodOfStrangersIsGivenBack(t *testing.T) {
 	}
 	require.Zero(t, v.strangers)
 	require.Len(t, v.free, len(handles))
-}
-
-// property checks prop with a fixed seed, unless -rapid.seed gives one.
-func property(t *testing.T, prop func(*rapid.T)) {
-	if flag.Lookup("rapid.seed").Value.String() == "0" {
-		require.NoError(t, flag.Set("rapid.seed", "1"))
-	}
-	rapid.Check(t, prop)
 }

@@ -2,7 +2,6 @@ package handshake
 
 import (
 	"bytes"
-	"flag"
 	"net/netip"
 	"slices"
 	"testing"
@@ -12,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/seeded"
 )
 
 var someTerms = Terms{Serial: 7, Window: MinWindow, Depth: 3}
@@ -77,7 +77,7 @@ func inPieces(t *rapid.T, m []byte, receive func([]byte) (done bool, rest []byte
 }
 
 func TestHandshakeInAnyPieces(t *testing.T) {
-	property(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		self, peer := identity(1), identity(2)
 		for i := range rapid.IntRange(0, MaxClaims-1).Draw(t, "more claims") {
 			self.Claims = append(self.Claims, NameClaim{byte(i)})
@@ -279,12 +279,4 @@ func FuzzReceive(f *testing.F) {
 			data = data[n-len(rest):]
 		}
 	})
-}
-
-// property checks prop with a fixed seed, unless -rapid.seed gives one.
-func property(t *testing.T, prop func(*rapid.T)) {
-	if flag.Lookup("rapid.seed").Value.String() == "0" {
-		require.NoError(t, flag.Set("rapid.seed", "1"))
-	}
-	rapid.Check(t, prop)
 }

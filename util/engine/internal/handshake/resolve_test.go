@@ -5,6 +5,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
+
+	"github.com/weft-fabric/weft/internal/seeded"
 )
 
 func TestResolve(t *testing.T) {
@@ -36,7 +38,7 @@ func TestResolve(t *testing.T) {
 }
 
 func TestCrossingHasOneWinner(t *testing.T) {
-	property(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		ids := rapid.SliceOfNDistinct(rapid.Make[Instance](), 2, 2, rapid.ID).Draw(t, "instances")
 		decide := func(self, peer Instance) Action {
 			action, _ := Resolve(Situation{Self: self, Link: AwaitingVerdict, LinkPeer: peer}, &Applicant{Instance: peer})

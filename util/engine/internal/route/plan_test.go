@@ -2,7 +2,6 @@ package route
 
 import (
 	"errors"
-	"flag"
 	"fmt"
 	"net/netip"
 	"syscall"
@@ -13,6 +12,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/seeded"
 )
 
 const timeout = 8 * time.Second // so that the first patience is a second
@@ -123,7 +123,7 @@ func TestMissingHandshakeKeepsToTransport(t *testing.T) {
 // However routes fail or stay silent, each is tried, each is reported once, and
 // the plan ends near its timeout.
 func TestEveryRouteGetsItsTry(t *testing.T) {
-	property(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		var peer Peer
 		for i := range rapid.IntRange(1, 32).Draw(t, "routes") {
 			peer.Addresses = append(peer.Addresses, fabric.Address{Transport: rapid.SampledFrom(both).Draw(t, "transport").Name, Addr: fmt.Sprint(i)})
@@ -145,12 +145,4 @@ func TestEveryRouteGetsItsTry(t *testing.T) {
 		require.Len(t, tried, len(peer.Addresses))
 		require.Len(t, p.failures, len(peer.Addresses))
 	})
-}
-
-// property checks prop with a fixed seed, unless -rapid.seed gives one.
-func property(t *testing.T, prop func(*rapid.T)) {
-	if flag.Lookup("rapid.seed").Value.String() == "0" {
-		require.NoError(t, flag.Set("rapid.seed", "1"))
-	}
-	rapid.Check(t, prop)
 }
