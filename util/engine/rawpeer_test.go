@@ -30,7 +30,7 @@ type rig struct {
 func newRig(t testing.TB, net *simNet, dc fabric.DomainConfig, ec fabric.EndpointConfig) *rig {
 	r := &rig{t: t, net: net}
 	dc.Logger = slog.New(slog.NewTextHandler(&r.log, &slog.HandlerOptions{Level: slog.LevelDebug}))
-	r.simHost = net.host(dc, fabric.CQConfig{}, ec)
+	r.simHost = net.host(dc, ec, fabric.CQConfig{ManualProgress: true, Spin: 1000 * time.Hour}) // nobody would end a sleep
 	t.Cleanup(r.kill)
 	return r
 }

@@ -3,7 +3,6 @@ package engine
 import (
 	"flag"
 	"fmt"
-	"iter"
 	"log/slog"
 	"runtime/debug"
 	"slices"
@@ -14,7 +13,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
-	"github.com/weft-fabric/weft/internal/sys"
 )
 
 var (
@@ -48,6 +46,12 @@ func TestSimulation(t *testing.T) {
 		for _, what := range []string{
 			"send", "recv", "read", "write", "atomic", "remote write", "release", "ready", "peer lost", "truncated", "canceled",
 			"refused access", "claim", "stranger", "restart", "slept", "crossed dials", "withheld credit", "direct", "fenced read",
+			"CQ.Wait", "Counter.Wait", "Counter.Wait of a domain", "Request.Wait", "Request.Await", "Flush", "context ended",
+			"yielded", "caller parked", "background parked", "caller stood by", "background stood by", "follower was called",
+			"several asleep", "closed under waiters", "served with no call", "handler was preempted",
+			"request", "request used again, for several posts", "detached post parked", "detached post withdrawn", "reported",
+			"has data", "atomic read", "ordered atomic", "device atomic", "receive queue", "domain region", "errors taken",
+			"gathered injects", "framed",
 		} {
 			require.Positive(t, seen[what], "no seed reached %q", what)
 		}
@@ -78,7 +82,6 @@ const (
 type sim struct {
 	*simNet
 	trace    *strings.Builder
-	seen     map[string]int
 	nodes    []*simNode // by slot
 	all      []*simNode // those that have ended too
 	actions  [simSlots][]func(*simNode)
@@ -86,6 +89,9 @@ type sim struct {
 	sleepy   bool // nodes arm after most polls, and stay asleep
 	spiteful bool // regions close while they are in use
 	calm     bool // no more random actions
+
+	requestOdds int            // one post in so many names a request, or none if 0
+	passive     [simSlots]bool // the node has automatic progress, and makes no call until all is at rest
 	model
 }
 
@@ -98,6 +104,9 @@ type simNode struct {
 	channels [simChannels]fabric.Channel
 	counter  fabric.Counter
 	counted  uint64
+	spare    fabric.Counter // that nothing adds to
+	rounds   []*simRound
+	waits    []*simWait
 	region   *simRegion // the open one
 	handles  []fabric.Peer
 	known    map[fabric.Peer]*identity
@@ -106,12 +115,19 @@ type simNode struct {
 	awaiting [simChannels]bool // an OpReady is due
 	asleep   bool
 	handling bool
-	resume   func() (struct{}, bool) // set while it is inside Close
+	single   bool // it has promised that calls never overlap
+	closing  bool
+	closed   bool // the endpoint's Close has returned
 	ended    bool
 	killed   bool
 }
 
-func (n *simNode) live() bool { return !n.ended && n.resume == nil }
+func (n *simNode) live() bool { return !n.ended && !n.closing }
+
+// mayCall reports whether the program may make a call now.
+func (n *simNode) mayCall() bool {
+	return n.live() && !n.passive[n.slot] && !(n.single && len(n.waits) > 0)
+}
 
 func (n *simNode) logf(format string, args ...any) { // any: as in fmt
 	if n.trace != nil {
@@ -120,7 +136,7 @@ func (n *simNode) logf(format string, args ...any) { // any: as in fmt
 }
 
 func simulate(seed uint64, trace bool) (s *sim, failure string) {
-	s = &sim{simNet: newSimNet(seed), seen: map[string]int{}}
+	s = &sim{simNet: newSimNet(seed)}
 	if trace {
 		s.trace = new(strings.Builder)
 	}
@@ -150,7 +166,9 @@ func (s *sim) setUp() {
 	s.pipe = pick(net, 13, 100, 1500, 1<<16, 1<<16)
 	s.largest = min(200*s.pipe, pick(net, 300, 6000, 6000, 40000))
 	s.direct, s.decoy, s.jitter = s.oneIn(2), s.oneIn(8), s.oneIn(3)
-	s.sleepy, s.spiteful = s.oneIn(3), s.oneIn(3)
+	s.framer, s.threads, s.traits.DeviceAtomics = s.oneIn(2), pick(net, 1, 4), s.direct
+	s.sleepy, s.spiteful, s.requestOdds = s.oneIn(3), s.oneIn(3), pick(net, 0, 2, 6)
+	s.passive[simSlots-1] = s.oneIn(2)
 	for _, a := range []struct {
 		act         func(*simNode)
 		weight, odd int
@@ -160,7 +178,9 @@ func (s *sim) setUp() {
 		{(*simNode).access, 12, 2}, {(*simNode).closeRegion, 1, 2}, {(*simNode).closeChannel, 1, 4},
 		{(*simNode).disconnect, 2, 4}, {(*simNode).remove, 1, 5}, {(*simNode).cutLink, 1, 4},
 		{(*simNode).leave, 1, 4}, {(*simNode).die, 1, 6}, {(*simNode).skipTime, 1, 5},
-		{(*simNode).flap, 6, 4},
+		{(*simNode).flap, 6, 4}, {(*simNode).burst, 1, 3}, {(*simNode).atomics, 2, 4}, {(*simNode).useRound, 4, 1},
+		{(*simNode).waitForCQ, 3, 2}, {(*simNode).waitForCounter, 2, 2}, {(*simNode).flush, 2, 2}, {(*simNode).endContext, 1, 2},
+		{(*simNode).keepBusy, 1, 3}, {(*simNode).addToCounter, 1, 3}, {(*simNode).takeErrors, 1, 3},
 	} {
 		if !s.oneIn(a.odd) {
 			continue
@@ -199,6 +219,7 @@ func (s *sim) start(slot int) {
 		*size = [...]int{0, 1, pick(net, 0, 0, 1, 2, 5)}[style]
 	}
 	qc.SingleGoroutine, ec.ReportLoss = s.oneIn(2), s.oneIn(2)
+	qc.ManualProgress, qc.Spin = !s.passive[slot] && !s.oneIn(3), pick(net, -1, -1, 5*time.Microsecond, 30*time.Microsecond)
 	who := &identity{slot: slot, wellKnown: s.oneIn(3), key: pick(net, "", "key")}
 	if old != nil && old.who.wellKnown {
 		who = old.who
@@ -216,13 +237,13 @@ func (s *sim) start(slot int) {
 		dc.Logger = slog.New(slog.NewTextHandler(s.trace, &slog.HandlerOptions{Level: slog.LevelDebug, ReplaceAttr: noTime}))
 	}
 	n := &simNode{
-		simHost: s.host(dc, qc, ec), sim: s, slot: slot, who: who,
+		simHost: s.host(dc, ec, slices.Repeat([]fabric.CQConfig{qc}, pick(net, 1, 1, 2))...),
+		sim:     s, slot: slot, who: who, single: qc.SingleGoroutine && qc.ManualProgress,
 		known: map[fabric.Peer]*identity{}, inserts: map[fabric.Peer]int{},
 	}
 	n.logf("start %+v %+v, unexpected %d; pipe %d, direct %v, %+v", ec, qc, dc.UnexpectedBytes, s.pipe, s.direct, s.traits)
-	var err error
-	n.counter, err = n.ep.OpenCounter()
-	check(err)
+	n.counter, n.spare = n.openCounter(s.oneIn(3)), n.openCounter(false)
+	n.ep.errorLimit = pick(net, n.ep.errorLimit, 1, 3) // the real one is beyond any run
 	who.name, n.channels[0] = n.ep.Name(), n.ep
 	s.nodes[slot], s.all = n, append(s.all, n)
 	n.register()
@@ -231,28 +252,37 @@ func (s *sim) start(slot int) {
 func (s *sim) step() {
 	s.now += time.Duration(s.rng.IntN(30)) * time.Microsecond
 	n := pick(s.simNet, s.nodes...)
-	switch k := s.rng.IntN(100); {
+	k := s.rng.IntN(100)
+	switch {
 	case n.ended:
 		if k < 20 {
 			s.seen["restart"]++
 			s.start(n.slot)
 		}
-	case k < 25 && n.live():
+	case k < 25 && n.mayCall():
 		pick(s.simNet, s.actions[n.slot]...)(n)
-		n.audit()
-	case k < 55:
+	case k < 25 && n.single:
+		n.endContext()
+	case k < 55 && n.driven() && !s.oneIn(4):
+		n.scheduler.turn()
+	case k < 55 && n.mayCall():
 		n.poll(s.rng.IntN(5))
-		if n.live() && s.spiteful && n.region.Region.(*region).mem.Pinned() && s.oneIn(2) {
+		if s.spiteful && n.region.pinned() && s.oneIn(2) {
 			n.closeRegion()
 		}
-		if n.live() && s.sleepy && !n.asleep && !s.oneIn(4) {
+		if s.sleepy && !n.asleep && !s.oneIn(4) {
 			n.arm()
 		}
-		n.audit()
 	case k < 60:
 		s.round(false)
 	case len(s.wires) > 0:
 		pick(s.simNet, s.wires...).step(false)
+	}
+	if !n.ended {
+		n.auditSleep()
+	}
+	if k < 55 {
+		n.audit()
 	}
 }
 
@@ -263,11 +293,30 @@ func (s *sim) round(hurry bool) bool {
 		s.wires[i].step(hurry)
 	}
 	for _, n := range s.nodes {
-		n.poll(8)
+		if n.ended {
+			continue
+		}
+		n.scheduler.turn()
+		if n.auditSleep(); !n.mayCall() {
+			continue
+		}
+		// Where a goroutine is to make progress, it gets no help.
+		if !n.driven() || n.hasCompletions() {
+			n.poll(8)
+		} else if s.calm {
+			n.collectRounds()
+		}
 	}
-	return s.events != before || slices.ContainsFunc(s.nodes, func(n *simNode) bool {
-		return !n.ended && (n.ep.loop.HasDeferred() || n.ep.self != nil && !n.ep.self.port.Arm())
-	})
+	return s.events != before || slices.ContainsFunc(s.nodes, func(n *simNode) bool { return !n.ended && !n.driven() && n.hasOwnWork() })
+}
+
+// rest lets the goroutines fall asleep, and reports whether they did anything first.
+func (s *sim) rest() bool {
+	before := s.events
+	for _, n := range s.nodes {
+		n.rest()
+	}
+	return s.events != before
 }
 
 // settle runs until nothing more happens. It lets the ticks of a closing link
@@ -275,12 +324,15 @@ func (s *sim) round(hurry bool) bool {
 func (s *sim) settle() {
 	for rounds, idle := 0, 0; idle < 3; rounds++ {
 		must(rounds < 100_000, "the endpoints never come to rest")
-		if s.now += time.Microsecond; s.round(!s.oneIn(4)) {
+		if s.now += time.Microsecond; s.round(!s.oneIn(4)) || s.rest() {
 			idle = 0
 			continue
 		}
 		idle++
 		for _, n := range s.nodes {
+			if idle == 2 && n.dormant() && n.mayCall() {
+				n.probe("its goroutines")
+			}
 			if !n.ended && n.ep.loop.NextTimer() != 0 {
 				s.now = max(s.now, min(n.ep.loop.NextTimer(), s.now+time.Duration(idle)*4*lingerTick))
 				n.ep.loop.PollFullyNext()
@@ -294,70 +346,56 @@ func (s *sim) settle() {
 	}
 }
 
-// poll makes progress, and reads at most room completions.
+// poll makes progress, and reads at most room completions from each queue.
 func (n *simNode) poll(room int) {
-	if n.ended {
-		return
-	}
-	if n.resume != nil {
-		if _, closing := n.resume(); !closing {
-			n.closed()
+	switch {
+	case n.undisturbed() && n.ep.loop.Manual():
+		if n.sleepy && !n.calm && !n.oneIn(8) {
+			return
 		}
-		return
-	}
-	undisturbed := n.asleep && !n.port.ringing() && !n.poller().due() && !sys.Readable(n.ep.sendCQ.descriptor.FD())
-	if undisturbed && n.sleepy && !n.calm && !n.oneIn(8) {
-		return
-	}
-	if n.asleep = false; undisturbed {
 		n.seen["slept"]++
-		n.ep.loop.PollFullyNext()
-		room = 1
+		n.probe("its descriptor")
+	case n.dormant():
+		n.probe("its goroutines")
 	}
-	before := n.events
+	n.asleep = false
 	n.read(room)
-	must(!undisturbed || n.events == before, "node %d: a lost wake-up: there was work, and its descriptor was not ready", n.slot)
+	if n.calm || n.oneIn(4) {
+		n.collectRounds()
+	}
 }
 
-func (n *simNode) read(room int) int {
-	var into [8]fabric.Completion
-	k, err := n.cq.Read(into[:room])
-	check(err)
-	for _, c := range into[:k] {
+func (n *simNode) read(room int) (total int) {
+	for _, c := range n.cqs {
+		var into [8]fabric.Completion
+		k, err := c.Read(into[:room])
+		check(err)
+		n.took(c, into[:k])
+		total += k
+	}
+	return total
+}
+
+// took judges the completions from one of the node's queues.
+func (n *simNode) took(from *cq, done []fabric.Completion) {
+	for _, c := range done {
+		if len(n.cqs) > 1 && c.Op != fabric.OpReady {
+			incoming := c.Op == fabric.OpRecv || c.Op == fabric.OpRelease || c.Op == fabric.OpRemoteWrite
+			must(incoming == (from != n.cq), "node %d: a completion in the wrong queue: %+v", n.slot, c)
+			n.seen["receive queue"]++
+		}
 		n.completed(0, c)
 	}
-	return k
 }
 
 func (n *simNode) arm() {
-	var err error
-	n.asleep = false
-	n.asleep, err = n.cq.Arm()
-	check(err)
+	n.asleep = true
+	for _, c := range n.cqs {
+		armed, err := c.Arm()
+		check(err)
+		n.asleep = n.asleep && armed
+	}
 	n.logf("arm: %v", n.asleep)
-}
-
-// beginClose runs Close as a coroutine, which takes one poll at each resume.
-func (n *simNode) beginClose() {
-	n.logf("close")
-	for slot := range n.nodes {
-		n.disturb(slot, n.slot)
-	}
-	n.resume, _ = iter.Pull(func(yield func(struct{}) bool) {
-		n.port.pause = func() { yield(struct{}{}) }
-		err := n.ep.Close()
-		n.logf("closed: %v", err)
-	})
-	n.poll(0)
-}
-
-func (n *simNode) closed() {
-	n.events++
-	for n.read(8) > 0 {
-	}
-	n.ended, n.resume = true, nil
-	n.checkClosed()
-	check(n.dom.Close())
 }
 
 func (n *simNode) leave() {
@@ -412,6 +450,14 @@ func (s *sim) finish() {
 	for _, w := range s.wires {
 		w.stalled = 0
 	}
+	for _, n := range s.nodes {
+		if n.single {
+			n.endContext() // or it could make no other call
+		}
+	}
+	s.settle()
+	s.checkServed()
+	s.passive = [simSlots]bool{}
 	s.settle()
 	s.checkRest()
 	s.drain()
@@ -427,6 +473,9 @@ func (s *sim) finish() {
 	s.settle()
 	for _, n := range s.nodes {
 		must(n.ended, "node %d: Close waits with nothing to deliver", n.slot)
+	}
+	for _, n := range s.all {
+		must(!n.driven(), "node %d: a goroutine outlives Close", n.slot)
 	}
 	s.lossy = lossy // the last closes come too late to excuse anything
 	s.checkHistory()

@@ -68,10 +68,15 @@ func (n *simNode) open(number int) {
 	n.logf("open channel %d", number)
 	ch, err := n.ep.OpenChannel(fabric.ChannelConfig{Number: number, ReportLoss: number == 1, Handler: func(c fabric.Completion) {
 		must(!n.handling, "handlers overlap")
+		must(!n.closed, "node %d: a handler runs after Close", n.slot)
 		n.handling = true
 		n.completed(number, c)
 		if n.live() && !n.ep.closing && !n.calm && n.oneIn(4) {
 			pick(n.simNet, (*simNode).send, (*simNode).recv)(n)
+		}
+		if n.scheduler.current != nil && n.oneIn(4) {
+			n.seen["handler was preempted"]++
+			n.scheduler.YieldGoroutine()
 		}
 		n.handling = false
 	}})
@@ -91,7 +96,7 @@ func (n *simNode) closeChannel() {
 		n.dropped[slot][n.slot][number] = true
 	}
 	for _, o := range n.ops {
-		o.canceled = o.canceled || o.ch == n.channels[number] && o.flags&fabric.Inject == 0
+		o.canceled = o.canceled || o.ch == n.channels[number] && (o.flags&fabric.Inject == 0 || o.detached())
 	}
 	check(n.channels[number].Close())
 	n.channels[number] = nil
@@ -141,8 +146,16 @@ func (n *simNode) posted(o *simOp, err error) {
 		if o.counter != nil {
 			n.counted++
 		}
+		if o.round != nil {
+			o.round.ops = append(o.round.ops, o)
+		}
 	case fabric.ErrAgain: //nolint:errorlint // it must be bare
-		if o.flags&fabric.NotifyReady != 0 && (o.number > 0 || !n.ep.sendCQ.full()) {
+		must(o.round == nil, "%v: refused for room, though it names a request", o)
+		q := n.ep.sendCQ
+		if o.kind == fabric.OpRecv {
+			q = n.ep.recvCQ
+		}
+		if o.flags&fabric.NotifyReady != 0 && (o.number > 0 || !q.full()) {
 			n.awaiting[o.number] = true
 		}
 	default:
@@ -165,6 +178,10 @@ func (n *simNode) outgoing(o *simOp, size int) {
 	if n.oneIn(10) {
 		o.counter = n.counter
 	}
+	if o.flags&fabric.Quiet == 0 {
+		o.flags |= n.someFlags(fabric.Report)
+	}
+	n.joinRound(o)
 }
 
 func (n *simNode) send() {
@@ -174,18 +191,39 @@ func (n *simNode) send() {
 }
 
 func (n *simNode) sendTo(h fabric.Peer) {
+	if n.passive[n.known[h].slot] {
+		return
+	}
 	o := n.newOp(fabric.OpSend, n.someChannel(), h)
-	if o.flags = n.someFlags(fabric.Untagged, fabric.Delivered); o.flags&fabric.Untagged == 0 {
+	if o.flags = n.someFlags(fabric.Untagged, fabric.Delivered, fabric.WithData); o.flags&fabric.Untagged == 0 {
 		o.tag = n.rng.Uint64N(4)
 	}
 	n.outgoing(o, n.someSize())
 	n.postSend(o)
 }
 
+// burst injects small messages with no poll between them, so that they leave together.
+func (n *simNode) burst() {
+	h, ok := n.somePeer()
+	if !ok || n.passive[n.known[h].slot] {
+		return
+	}
+	number := n.someChannel()
+	for range 2 + n.rng.IntN(8) {
+		o := n.newOp(fabric.OpSend, number, h)
+		o.flags, o.tag, o.size = fabric.Inject|n.someFlags(fabric.WithData), n.rng.Uint64N(4), pick(n.simNet, 0, 8, 8, 100, gatherSize)
+		o.buf = bytes.Clone(pattern(o.id, o.size))
+		n.postSend(o)
+	}
+	if l := n.ep.linkOf(h); l != nil && len(l.out.injects) > 1 {
+		n.seen["gathered injects"]++
+	}
+}
+
 func (n *simNode) postSend(o *simOp) {
 	first, rest := n.split(o.buf)
 	n.posted(o, o.ch.Send(first, fabric.SendOp{
-		To: o.peer, Tag: o.tag, Data: o.id, Context: o.id, Flags: o.flags, Counter: o.counter, Rest: rest,
+		To: o.peer, Tag: o.tag, Data: o.id, Context: o.id, Flags: o.flags, Counter: o.counter, Rest: rest, Request: o.request(),
 	}))
 }
 
@@ -211,12 +249,14 @@ func (n *simNode) recv() {
 		o.flags |= fabric.Multi
 	}
 	o.flags |= n.someFlags(fabric.NotifyReady)
+	n.joinRound(o)
 	n.posted(o, n.postRecv(o, size))
 }
 
 func (n *simNode) postRecv(o *simOp, size int) error {
 	o.buf = bytes.Clone(blank[:size])
 	first, r := o.buf, o.asked()
+	r.Request = o.request()
 	if r.Context, r.Flags, r.Claimed = o.id, o.flags, o.ticket; o.flags&fabric.Multi != 0 {
 		r.MinFree = min(size, pick(n.simNet, 0, 50))
 	} else {
@@ -228,6 +268,7 @@ func (n *simNode) postRecv(o *simOp, size int) error {
 func (n *simNode) recvClaimed() {
 	o := n.claims[0]
 	o.id = uint64(len(n.ops) + 1)
+	n.joinRound(o)
 	err := n.postRecv(o, pick(n.simNet, n.largest, n.someSize()))
 	if err != fabric.ErrAgain { //nolint:errorlint // it must be bare
 		n.claims = n.claims[1:]
@@ -241,7 +282,8 @@ func (n *simNode) recvClaimed() {
 func (n *simNode) peek() {
 	o := n.someMatch()
 	r := o.asked()
-	if n.oneIn(2) {
+	// A claim would pass a receive that waits for room, which the model's order forbids.
+	if n.oneIn(2) && (o.number == 0 || n.requestOdds == 0) {
 		r.Flags |= fabric.Claim
 	}
 	n.asleep = false
@@ -305,74 +347,4 @@ func (o *simOp) cancel() {
 		check(err)
 		o.canceled = true
 	}
-}
-
-func (n *simNode) register() {
-	r := &simRegion{node: n, id: uint64(len(n.regions)), fixed: n.largest, rights: fabric.RemoteRead | fabric.RemoteWrite | fabric.RemoteAtomic}
-	if n.oneIn(8) {
-		r.rights = pick(n.simNet, fabric.RemoteRead, fabric.RemoteWrite, fabric.RemoteAtomic)
-	}
-	r.buf = slices.Concat(make([]byte, 8), pattern(r.id, r.fixed), blank[:3*n.largest])
-	r.next = 8 + r.fixed
-	cfg := fabric.RegionConfig{Access: r.rights, Context: r.id}
-	if n.oneIn(3) {
-		var err error
-		cfg.Counter, err = n.ep.OpenCounter()
-		check(err)
-	}
-	var err error
-	r.Region, err = n.ep.Register(r.buf, cfg)
-	check(err)
-	n.region, n.regions = r, append(n.regions, r)
-}
-
-func (n *simNode) closeRegion() {
-	n.logf("close region %d", n.region.id)
-	check(n.region.Close())
-	n.region.revoked()
-	n.register()
-}
-
-func (n *simNode) access() {
-	h, ok := n.somePeer()
-	if !ok {
-		return
-	}
-	o := n.newOp(pick(n.simNet, fabric.OpRead, fabric.OpWrite, fabric.OpWrite, fabric.OpAtomic), n.someChannel(), h)
-	for _, r := range n.regions {
-		if r.node.who == n.known[h] && (o.region == nil || !n.oneIn(8)) {
-			o.region = r
-		}
-	}
-	r, size := o.region, n.someSize()
-	switch o.kind {
-	case fabric.OpAtomic:
-		o.size, o.flags, o.buf = 8, n.someFlags(fabric.Fence, fabric.More), bytes.Clone(blank[:pick(n.simNet, 0, 8)])
-		n.posted(o, o.ch.Atomic([]byte{1, 7: 0}, fabric.AtomicOp{
-			Peer: h, Region: r.Handle(), Kind: fabric.AtomicAdd, Type: fabric.Uint64, Result: o.buf, Context: o.id, Flags: o.flags,
-		}))
-		return
-	case fabric.OpWrite: // each has a range of its own, or runs off the end
-		o.offset, o.flags = r.next, pick(n.simNet, 0, 0, fabric.WithData)
-		if r.next+size <= len(r.buf) {
-			r.next += size
-		}
-		n.outgoing(o, size)
-	default:
-		o.offset = pick(n.simNet, 8, 8, 8+n.rng.IntN(r.fixed-size+1), len(r.buf)+1-size)
-		for _, w := range n.ops[max(0, len(n.ops)-8):] {
-			if w.kind == fabric.OpWrite && w.ch == o.ch && w.peer == h && w.region == r {
-				o.after, o.offset, size, o.flags = w, w.offset, w.size, fabric.Fence
-			}
-		}
-		o.size, o.buf = size, bytes.Clone(blank[:size])
-	}
-	post := o.ch.Read
-	if o.kind == fabric.OpWrite {
-		post = o.ch.Write
-	}
-	first, rest := n.split(o.buf)
-	n.posted(o, post(first, fabric.RMAOp{
-		Peer: h, Region: r.Handle(), Offset: uint64(o.offset), Data: o.id, Context: o.id, Flags: o.flags, Counter: o.counter, Rest: rest,
-	}))
 }

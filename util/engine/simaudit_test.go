@@ -1,9 +1,10 @@
 package engine
 
 import (
+	"slices"
+
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/credit"
-	"slices"
 )
 
 // Audits look inside the engine, for leaks that a caller would see only much later.
@@ -72,6 +73,16 @@ func (n *simNode) audit() {
 		n.seen["withheld credit"]++
 	}
 	must(n.ep.loop.Settled(), "node %d: a call left work behind", n.slot)
+	for ch := range n.ep.channels() {
+		o := ch.parked.First()
+		must(o == nil || o.needsRoom() && ch.recvs >= n.ep.cfg.RecvQueue, "node %d: a receive is parked, and has room", n.slot)
+	}
+	n.ep.eachFlow(func(f *flow) {
+		if o := f.parked.First(); o != nil {
+			n.seen["detached post parked"]++
+			must(o.needsRoom() && f.used >= n.ep.cfg.SendQueue, "node %d: %v %d is parked, and has room", n.slot, o.kind, o.context)
+		}
+	})
 	for _, wire := range n.port.wires {
 		if c := wire.conn; c != nil && c.link != nil && c.state == connHandshake && wire.peer.port != n.port {
 			for _, back := range wire.peer.port.wires {
@@ -85,11 +96,15 @@ func (n *simNode) audit() {
 
 // checkRest checks the endpoints when nothing more can happen by itself.
 func (s *sim) checkRest() {
+	states := map[uint64]opState{}
 	for _, n := range s.nodes {
 		if !n.live() {
 			continue
 		}
 		n.audit()
+		for _, o := range n.ep.liveOperations() {
+			states[o.context] = o.state
+		}
 		for _, w := range n.port.wires {
 			must(w.conn.state == connAdmitted, "node %d: a connection rests in state %d", n.slot, w.conn.state)
 			far := w.peer.conn
@@ -103,10 +118,14 @@ func (s *sim) checkRest() {
 		}
 	}
 	for _, o := range s.ops {
-		if o.kind != fabric.OpRecv || o.ended || !o.node.live() {
+		state, pending := states[o.id]
+		if o.kind != fabric.OpRecv || o.ended || !o.node.live() || o.round != nil && !pending {
 			continue
 		}
 		must(!o.canceled && o.claimed == nil, "%v is cancelled or claimed, and does not end", o)
+		if state == opParked {
+			continue
+		}
 		if o.peer != fabric.AnyPeer {
 			info, err := o.node.ep.PeerInfo(o.peer)
 			must(err == nil && info.State == fabric.LinkUp, "%v waits for a peer that has no link: %+v, %v", o, info, err)

@@ -45,11 +45,18 @@ type simOp struct {
 	buf         []byte
 	size        int
 
-	ticket  fabric.Ticket
-	claimed *simOp
-	region  *simRegion
-	offset  int
-	after   *simOp // the write that a fenced read must see
+	ticket   fabric.Ticket
+	claimed  *simOp
+	region   *simRegion
+	offset   int
+	after    *simOp // the write that a fenced read must see
+	sawWrite bool
+	readOnly bool   // it is an AtomicRead
+	fetched  []byte // by an atomic that has succeeded
+
+	round     *simRound // until that has been collected
+	collected bool      // its completion is for a request
+	withdrawn bool      // it was detached, and ended before it had room
 
 	canceled, ended, received, noticed bool
 	err                                error
@@ -67,6 +74,7 @@ type simRegion struct {
 	node        *simNode
 	id          uint64
 	rights      fabric.Access
+	counter     fabric.Counter
 	buf         []byte
 	final       []byte // its content when it was closed
 	fixed, next int
@@ -91,7 +99,9 @@ func (o *simOp) String() string {
 		o.kind, o.id, o.node.slot, o.number, o.peer, o.tag, o.ignore, len(o.buf), o.flags)
 }
 
-func (o *simOp) quiet() bool { return o.counter != nil || o.flags&(fabric.Quiet|fabric.Inject) != 0 }
+func (o *simOp) quiet() bool {
+	return !o.collected && o.flags&fabric.Report == 0 && (o.counter != nil || o.flags&(fabric.Quiet|fabric.Inject) != 0)
+}
 
 // succeeded is final only once the op's endpoint has been closed.
 func (o *simOp) succeeded() bool { return o.err == nil && (o.ended || o.quiet() && !o.node.killed) }
@@ -108,6 +118,9 @@ func (o *simOp) accepts(send *simOp, from fabric.Peer) bool {
 func (o *simOp) inRange() bool { return o.offset+o.size <= len(o.region.buf) }
 
 func (o *simOp) permitted() bool {
+	if o.kind == fabric.OpAtomic && o.region.rights&fabric.RemoteDeviceAtomic != 0 {
+		return o.node != o.region.node // no device lies between an endpoint and itself
+	}
 	return o.region.rights&[...]fabric.Access{fabric.RemoteRead, fabric.RemoteWrite, fabric.RemoteAtomic}[o.kind-fabric.OpRead] != 0
 }
 
@@ -177,12 +190,15 @@ func (n *simNode) completed(number int, c fabric.Completion) {
 	case fabric.OpPeerLost:
 		must(n.troubled(&simOp{peer: c.Peer}), "node %d: a peer is lost for no reason: %v", n.slot, c.Err)
 		return
+	case fabric.OpRequest:
+		n.notified(number, c.Context)
+		return
 	case fabric.OpRemoteWrite:
 		n.checkNotice(number, c)
 		return
 	}
 	o := n.opOf(c.Context)
-	must(o.node == n && o.number == number && !o.ended, "%v: ended twice, or in the wrong place", o)
+	must(o.node == n && o.number == number && !o.ended && (o.round == nil || o.detached()), "%v: ended twice, or in the wrong place", o)
 	multi := o.flags&fabric.Multi != 0
 	must(c.Op == o.kind || multi && c.Op == fabric.OpRelease, "%v: ended as a %v", o, c.Op)
 	truncated := errors.Is(c.Err, fabric.ErrTruncated)
@@ -194,6 +210,9 @@ func (n *simNode) completed(number int, c fabric.Completion) {
 	case o.kind != fabric.OpRecv:
 		must(!o.quiet() && c.Len == o.size && c.Peer == o.peer, "%v: a wrong completion: %+v", o, c)
 		n.checkDone(o)
+		if o.flags&fabric.Report != 0 && (o.counter != nil || o.flags&fabric.Inject != 0) {
+			n.seen["reported"]++
+		}
 	}
 	if !multi || c.Op == fabric.OpRelease {
 		o.ended, o.err = true, c.Err
@@ -228,6 +247,10 @@ func (n *simNode) checkMatch(o *simOp, m fabric.Message) *simOp {
 	must(send.kind == fabric.OpSend && send.node.known[send.peer] == n.who, "%v: got %v, which was not for it", o, send)
 	must(!send.received, "%v: got %v, which had been received", o, send)
 	must(o.accepts(send, m.From) && m.Tag == send.tag && m.Size == send.size, "%v: got %v as %+v", o, send, m)
+	must(m.HasData == (send.flags&fabric.WithData != 0), "%v: got %v as %+v", o, send, m)
+	if m.HasData {
+		n.seen["has data"]++
+	}
 	must(o.claimed == nil || o.claimed == send, "%v: got %v, which it did not claim", o, send)
 	if n.learn(m.From, send.node.who); n.inserts[m.From] == 0 {
 		n.seen["stranger"]++
@@ -236,7 +259,7 @@ func (n *simNode) checkMatch(o *simOp, m fabric.Message) *simOp {
 }
 
 func (n *simNode) checkReceived(o *simOp, c fabric.Completion, truncated bool) {
-	send := n.checkMatch(o, fabric.Message{From: c.Peer, Tag: c.Tag, Data: c.Data, Size: c.Size})
+	send := n.checkMatch(o, fabric.Message{From: c.Peer, Tag: c.Tag, Data: c.Data, Size: c.Size, HasData: c.HasData})
 	send.received = true
 	n.matches = append(n.matches, simMatch{send, o, c.Peer, c.Offset})
 	must(c.Len == min(send.size, len(o.buf)) && truncated == (c.Len < send.size), "%v: got %v as %+v", o, send, c)
@@ -258,7 +281,16 @@ func (n *simNode) checkDone(o *simOp) {
 		return
 	}
 	must(o.inRange() && o.permitted(), "%v: should have been refused", o)
+	if _, ok := r.Region.(*domainRegion); ok {
+		n.seen["domain region"]++
+	}
+	if o.kind == fabric.OpAtomic && len(o.buf) > 0 {
+		o.fetched = bytes.Clone(o.buf)
+	}
 	switch {
+	case o.readOnly:
+		n.seen["atomic read"]++
+		must(le.Uint64(o.buf) <= le.Uint64(r.content()), "%v: read %d", o, le.Uint64(o.buf))
 	case o.kind == fabric.OpWrite:
 		must(o.written(), "%v: complete, and its bytes are not there", o)
 	case o.kind == fabric.OpAtomic && len(o.buf) > 0:
@@ -267,9 +299,8 @@ func (n *simNode) checkDone(o *simOp) {
 		r.fetched = append(r.fetched, old)
 	case o.kind == fabric.OpRead && o.after == nil:
 		must(bytes.Equal(o.buf, pattern(r.id, r.fixed)[o.offset-8:][:o.size]), "%v: wrong bytes", o)
-	case o.kind == fabric.OpRead && o.after.err == nil:
-		n.seen["fenced read"]++
-		must(bytes.Equal(o.buf, pattern(o.after.id, o.size)), "%v: passed the fence, and missed %v", o, o.after)
+	case o.kind == fabric.OpRead: // the write's own end may not have been seen yet
+		o.sawWrite = bytes.Equal(o.buf, pattern(o.after.id, o.size))
 	}
 }
 
@@ -284,7 +315,7 @@ func (n *simNode) checkNotice(number int, c fabric.Completion) {
 // checkEnded checks, when all has been received, that nothing is left hanging.
 func (s *sim) checkEnded() {
 	for _, n := range s.nodes {
-		must(n.resume == nil, "node %d: Close hangs", n.slot)
+		must(n.ended || !n.closing, "node %d: Close hangs", n.slot)
 		if n.live() {
 			n.checkOpsEnded()
 			stats := n.ep.Stats()
@@ -300,6 +331,9 @@ func (n *simNode) checkOpsEnded() {
 	successes, failures := n.counter.Value()
 	must(successes+failures == n.counted, "node %d: %d of %d counted operations ended", n.slot, successes+failures, n.counted)
 	must(!slices.Contains(n.awaiting[:], true), "node %d: no OpReady followed a refusal", n.slot)
+	for _, r := range n.rounds {
+		must(len(r.ops) == 0 && r.free() && r.Done(), "node %d: the round of request %d never ended", n.slot, r.id)
+	}
 	n.auditIdle()
 }
 
@@ -338,6 +372,13 @@ func (s *sim) checkHistory() {
 			must(!o.received || !errors.Is(o.err, fabric.ErrCanceled), "%v was cancelled, and received", o)
 			must(o.received || !o.succeeded() || s.excused(o.node.slot, o.node.known[o.peer].slot, o.number), "%v succeeded, and never arrived", o)
 		}
+		if o.after != nil && o.succeeded() && o.after.succeeded() {
+			s.seen["fenced read"]++
+			must(o.sawWrite, "%v: passed the fence, and missed %v", o, o.after)
+		}
+		if o.fetched != nil && o.flags&(fabric.Ordered|fabric.Fence) != 0 {
+			s.checkAtomicOrder(o)
+		}
 		if o.kind == fabric.OpWrite && o.succeeded() {
 			must(o.written() && o.permitted(), "%v succeeded, and its bytes are not there", o)
 			must(o.noticed || o.flags&fabric.WithData == 0 || o.region.node.killed, "%v raised no completion at its target", o)
@@ -357,12 +398,30 @@ func (s *sim) checkHistory() {
 	}
 }
 
+// checkAtomicOrder checks that an atomic took effect after those before it. The word only grows.
+func (s *sim) checkAtomicOrder(o *simOp) {
+	for _, earlier := range s.ops[:o.id-1] {
+		if earlier.fetched != nil && earlier.ch == o.ch && earlier.peer == o.peer && earlier.region == o.region {
+			s.seen["ordered atomic"]++
+			before, after := le.Uint64(earlier.fetched), le.Uint64(o.fetched)
+			must(before < after || before == after && earlier.readOnly, "%v fetched %d, and overtook %v, which fetched %d", o, after, earlier, before)
+		}
+	}
+}
+
 // checkRegion checks that only the accesses that may have had an effect had one.
 func (s *sim) checkRegion(r *simRegion) {
 	got := r.content()
-	var least, most uint64
+	var least, most, succeeded, started uint64
 	for _, o := range s.ops {
-		if o.region != r || !o.inRange() || !o.permitted() || errors.Is(o.err, fabric.ErrCanceled) {
+		if o.region != r || !o.inRange() || !o.permitted() || o.withdrawn || errors.Is(o.err, fabric.ErrCanceled) {
+			continue
+		}
+		started++
+		if o.succeeded() {
+			succeeded++
+		}
+		if o.readOnly {
 			continue
 		}
 		switch o.kind {
@@ -373,6 +432,10 @@ func (s *sim) checkRegion(r *simRegion) {
 				least++
 			}
 		}
+	}
+	if r.counter != nil {
+		counted, _ := r.counter.Value()
+		must(succeeded <= counted && counted <= started, "region %d: %d accesses were counted; want %d to %d", r.id, counted, succeeded, started)
 	}
 	sum := le.Uint64(got)
 	must(least <= sum && sum <= most, "region %d: the sum is %d; want %d to %d", r.id, sum, least, most)

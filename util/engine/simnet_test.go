@@ -9,24 +9,26 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
-	"github.com/weft-fabric/weft/util/engine/internal/progress"
 )
 
 // A simNet is a medium in memory, on which nothing happens until a scheduler says
 // so. It gives the least that the transport contract allows, and panics with a
 // simFailure when the engine breaks its side of that contract.
 type simNet struct {
-	rng    *rand.Rand
-	now    time.Duration
-	traits Traits
-	pipe   int  // bytes that a link holds in each direction
-	direct bool // links offer and move, and ports register
-	decoy  bool // an ephemeral name's first address refuses
-	jitter bool // a Send may stall its link
-	ports  map[string]*simPort
-	wires  []*simWire
-	serial uint64
-	events uint64 // counts all that happens, to tell when nothing does
+	rng     *rand.Rand
+	now     time.Duration
+	traits  Traits
+	pipe    int            // bytes that a link holds in each direction
+	direct  bool           // links offer and move, and ports register
+	decoy   bool           // an ephemeral name's first address refuses
+	jitter  bool           // a Send may stall its link
+	framer  bool           // links build small frames in place
+	threads int            // that each host has
+	seen    map[string]int // what has been reached, and how often
+	ports   map[string]*simPort
+	wires   []*simWire
+	serial  uint64
+	events  uint64 // counts all that happens, to tell when nothing does
 }
 
 type simFailure string
@@ -40,7 +42,7 @@ func must(ok bool, format string, args ...any) { // any: as in fmt
 func check(err error) { must(err == nil, "unexpected error: %v", err) }
 
 func newSimNet(seed uint64) *simNet {
-	return &simNet{rng: rand.New(rand.NewPCG(seed, 1)), now: time.Second, pipe: 1 << 16, ports: map[string]*simPort{}}
+	return &simNet{rng: rand.New(rand.NewPCG(seed, 1)), now: time.Second, pipe: 1 << 16, ports: map[string]*simPort{}, seen: map[string]int{}}
 }
 
 func (n *simNet) oneIn(k int) bool { return n.rng.IntN(k) == 0 }
@@ -66,81 +68,6 @@ func (n *simNet) Probe(fabric.DomainConfig) (Traits, error) { return n.traits, n
 func (n *simNet) Open(fabric.DomainConfig) (Device, error)  { return n, nil }
 func (n *simNet) Close() error                              { return nil }
 
-// A simHost is an endpoint on a simNet, with a domain of its own.
-type simHost struct {
-	dom  fabric.Domain
-	cq   *cq
-	av   *addressVector
-	ep   *endpoint
-	port *simPort
-}
-
-func (n *simNet) host(dc fabric.DomainConfig, qc fabric.CQConfig, ec fabric.EndpointConfig) *simHost {
-	p := &provider{name: "sim", transports: []Transport{n}, world: world{simScheduler{net: n}, n.random}}
-	dom, err := p.Open(dc)
-	check(err)
-	qc.ManualProgress, qc.Spin = true, 1000*time.Hour // a real sleep would never end
-	ec.CQ, err = dom.OpenCQ(qc)
-	check(err)
-	ec.Addresses, err = dom.OpenAddressVector()
-	check(err)
-	h := &simHost{dom: dom, cq: ec.CQ.(*cq), av: ec.Addresses.(*addressVector)}
-	h.av.table.Host = [8]byte{1}
-	ep, err := dom.OpenEndpoint(ec)
-	check(err)
-	h.ep = ep.(*endpoint)
-	h.port = h.ep.hosts[0].port.(interface{ plain() *simPort }).plain()
-	return h
-}
-
-// kill ends the host as the death of its process would.
-func (h *simHost) kill() {
-	for _, w := range h.port.wires {
-		w.cut()
-		w.closed = true
-	}
-	h.port.wires = nil
-	_ = h.port.Close()
-	h.abandon()
-}
-
-// abandon frees the descriptors of a host whose endpoint may still be open.
-func (h *simHost) abandon() {
-	h.cq.users = 0
-	if q := h.ep.sendCQ; !q.closed {
-		if q.descriptor != nil {
-			q.descriptor.Close()
-		}
-		q.closed, q.descriptor = true, nil
-		q.loop.Close()
-	}
-}
-
-type simScheduler struct {
-	progress.Runtime
-	net *simNet
-}
-
-func (s simScheduler) Now() time.Duration { return s.net.now }
-
-func (s simScheduler) NewPoller() (progress.Poller, error) {
-	p, err := s.Runtime.NewPoller()
-	return &simPoller{Poller: p, net: s.net}, err
-}
-
-// A simPoller keeps its alarm in simulated time.
-type simPoller struct {
-	progress.Poller
-	net   *simNet
-	alarm time.Duration
-}
-
-func (p *simPoller) SetAlarm(when, _ time.Duration) { p.alarm = when }
-
-func (p *simPoller) due() bool { return p.alarm != 0 && p.alarm <= p.net.now }
-
-func (h *simHost) poller() *simPoller { return h.ep.loop.Poller().(*simPoller) }
-
 type simPort struct {
 	net      *simNet
 	host     *Host
@@ -148,7 +75,7 @@ type simPort struct {
 	wires    []*simWire
 	regions  map[uint64]simRegistration
 	inUpcall bool
-	pause    func() // if set, Poll hands control to the scheduler
+	pause    func() // if set, Poll calls it, and a wait in the test's own goroutine never sleeps
 }
 
 func (n *simNet) OpenPort(h *Host) (Port, error) {
@@ -195,7 +122,7 @@ func (p *simPort) Poll(bool) bool {
 		}
 	}
 	p.inUpcall = false
-	return p.net.events != before || p.pause != nil // so that a wait never yields the processor
+	return p.net.events != before || p.pause != nil
 }
 
 func (p *simPort) Arm() bool {
@@ -256,8 +183,13 @@ func (n *simNet) newWire(p *simPort) *simWire {
 }
 
 func (w *simWire) link() Link {
-	if w.net.direct {
+	switch n := w.net; {
+	case n.direct && n.framer:
+		return directFramer{directWire{w}}
+	case n.direct:
 		return directWire{w}
+	case n.framer:
+		return framerWire{w}
 	}
 	return w
 }
@@ -404,11 +336,27 @@ func (w *simWire) Close() {
 
 func (w *simWire) String() string { return "simulated" }
 
-// directWire and directPort add the optional interfaces.
+// These add the optional interfaces.
 type (
-	directWire struct{ *simWire }
-	directPort struct{ *simPort }
+	framerWire   struct{ *simWire }
+	directFramer struct{ directWire }
+	directWire   struct{ *simWire }
+	directPort   struct{ *simPort }
 )
+
+func (w framerWire) SendFrame(a, b, c, d uint64, payload []byte) bool {
+	frame := append(words(a, b, c, d), payload...)
+	if w.room() < len(frame) || w.net.oneIn(8) {
+		return false
+	}
+	w.net.seen["framed"]++
+	w.Send([][]byte{frame})
+	return true
+}
+
+func (w directFramer) SendFrame(a, b, c, d uint64, payload []byte) bool {
+	return framerWire{w.simWire}.SendFrame(a, b, c, d, payload)
+}
 
 func (w directWire) Offer(pieces [][]byte, key []byte) []byte {
 	if w.net.oneIn(5) {
@@ -437,7 +385,7 @@ func (w directWire) Start(t *Transfer) {
 }
 
 func (w *simWire) transfer(t *Transfer) {
-	if len(t.Key) != 8 || w.broken() || w.peer.port == nil || w.net.oneIn(8) {
+	if len(t.Key) != 8 || w.broken() || w.peer.port == nil || t.Kind != FetchAdd && w.net.oneIn(8) {
 		t.Decline()
 		return
 	}
@@ -447,6 +395,12 @@ func (w *simWire) transfer(t *Transfer) {
 		remote = slices.Concat(w.peer.offers[le.Uint64(t.Key)]...)
 	case r.buf != nil && (t.Kind == Read || t.Kind == Write):
 		remote = r.buf[t.Offset:]
+	case r.buf != nil && t.Kind == FetchAdd:
+		w.net.seen["device atomic"]++
+		t.Old = le.Uint64(r.buf[t.Offset:])
+		le.PutUint64(r.buf[t.Offset:], t.Old+t.Operand)
+		t.Done()
+		return
 	}
 	if len(remote) == 0 {
 		t.Decline()
