@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/testenv"
 )
 
 // alone returns a job of one, which sends to itself.
@@ -95,4 +96,18 @@ func TestALossCostsNothingForTheRequestsOfOtherRanks(t *testing.T) {
 		return errors.Join(err, expectError(WaitAll(ctx, requests...), ErrRevoked))
 	})
 	require.NoError(t, errors.Join(errs...))
+}
+
+func TestAFloodOfRequestsIsGivenBack(t *testing.T) {
+	const flood = 60000
+	ctx, world := alone(t, Config{CQ: unlocked})
+	before := testenv.LiveHeap()
+	requests, err := startReceives(world, flood, 0)
+	require.NoError(t, err)
+	full := testenv.LiveHeap() - before
+	for tag := range flood {
+		require.NoError(t, Send[byte](ctx, world, nil, 0, tag))
+	}
+	require.NoError(t, WaitAll(ctx, requests...))
+	require.Less(t, testenv.LiveHeap()-before, full/4)
 }
