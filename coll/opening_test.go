@@ -2,6 +2,8 @@ package coll
 
 import (
 	"errors"
+	"runtime"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -72,12 +74,39 @@ func TestADisagreementEndsALaterWait(t *testing.T) {
 	}
 }
 
+func TestACollectiveWithoutARootWaitsForEarlierOpenings(t *testing.T) {
+	n := setup{provider: "shm", cq: unlocked, together: true}.open(t, 2)[0]
+	require.NoError(t, n.asRoot())
+	sends := n.ep.Stats().Sends
+	require.NoError(t, StartAllreduce(n.Group, []int{0}, []int{0}, Sum, 0))
+	require.Equal(t, sends, n.ep.Stats().Sends)
+}
+
+// The last rank finds out that the root has left before it greets it, or by doing so.
 func TestARootMayLeaveBeforeTheOthersCome(t *testing.T) {
 	for _, provider := range providers {
-		nodes := setup{provider: provider}.open(t, 3)
-		require.NoError(t, nodes[0].try(broadcast, 1, 0, false))
-		require.NoError(t, nodes[0].ep.Close())
-		must(t, nodes[1:], func(n *node) error { return errors.Join(n.try(broadcast, 1, 0, false), n.Close()) })
+		for _, knows := range []bool{false, true} {
+			nodes := setup{provider: provider, cq: fabric.CQConfig{ManualProgress: true}}.open(t, 4)
+			root, last := nodes[0], nodes[3]
+			early := nodes[:3]
+			if knows {
+				early = nodes
+				must(t, nodes, func(n *node) error { return n.try(alltoall, 1, 0, false) })
+			}
+			var left atomic.Bool
+			must(t, early, func(n *node) (err error) {
+				if n == root {
+					defer left.Store(true)
+					return errors.Join(n.try(broadcast, 1, 0, false), n.ep.Close())
+				}
+				for err == nil && (!left.Load() || n == last && n.members[0].lost == nil) {
+					err = errors.Join(n.ep.Progress(), n.ctx.Err())
+					runtime.Gosched()
+				}
+				return err
+			})
+			must(t, nodes[1:], func(n *node) error { return errors.Join(n.try(broadcast, 1, 0, false), n.Close()) })
+		}
 	}
 }
 

@@ -366,6 +366,17 @@ func TestNoSendFollowsARevocation(t *testing.T) {
 	}
 }
 
+func TestNoReceiveWaitsAfterARevocation(t *testing.T) {
+	ctx, world := alone(t, Config{CQ: unlocked})
+	world.Revoke(nil)
+	_, err := Recv[byte](ctx, world, nil, 0, 0)
+	require.ErrorIs(t, err, ErrRevoked)
+	r, err := StartRecv[byte](world, nil, AnyRank, 0)
+	require.NoError(t, err)
+	require.ErrorIs(t, WaitAll(ctx, r), ErrRevoked)
+	require.NoError(t, ctx.Err())
+}
+
 func TestRequestsDoNotAllocate(t *testing.T) {
 	ctx := patient(t)
 	world, err := Config{CQ: unlocked}.Join(ctx)
