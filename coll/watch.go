@@ -18,8 +18,9 @@ import (
 const (
 	// briefPolls is the progress calls after which a non-blocking barrier is watched.
 	briefPolls = 64
-	// briefChecks is the looks at its context after which a blocking one is.
-	briefChecks = 16
+	// A blocking one is watched when its caller is about to sleep. If other traffic keeps
+	// the caller awake, that happens after briefChecks looks at its context.
+	briefChecks = 1024
 )
 
 func (g *Group) watchBarrier() {
@@ -52,7 +53,7 @@ func (g *Group) pollBarrierBriefly() {
 	}
 }
 
-// A briefContext ends when a wait is about to sleep on it, or has checked it a few
+// A briefContext ends when a wait is about to sleep on it, or has checked it many
 // times. Unlike a deadline it needs no timer and no allocation.
 type briefContext struct {
 	checks atomic.Int64
