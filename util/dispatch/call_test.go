@@ -233,6 +233,26 @@ func TestPostWaitsForRoom(t *testing.T) {
 	})
 }
 
+// The first send has no receive, and so keeps the only place in the queue.
+func TestCloseEndsASendThatWaitsForRoom(t *testing.T) {
+	for name, flags := range map[string]fabric.Flags{"plain": 0, "inject": fabric.Inject} {
+		t.Run(name, func(t *testing.T) {
+			eachProvider(t, func(t *testing.T, p fabric.Provider) {
+				a, b := pair(t, p, smallest)
+				d := a.dispatcher(t, dispatch.Config{Handler: func(context.Context, fabric.Completion) {}})
+				defer func() { _ = b.ep.Close() }() // so that a has nothing to linger over
+				require.NoError(t, a.ep.Send(make([]byte, 1<<20), fabric.SendOp{To: a.peer}))
+				var wg sync.WaitGroup
+				startBlocked(t, &wg, func(ctx context.Context) {
+					assert.ErrorIs(t, d.PostSend(ctx, nil, fabric.SendOp{To: a.peer, Flags: flags}), fabric.ErrClosed)
+				})
+				require.NoError(t, d.Close())
+				wg.Wait()
+			})
+		})
+	}
+}
+
 func TestCancelSparesBlockingCalls(t *testing.T) {
 	eachProvider(t, func(t *testing.T, p fabric.Provider) {
 		a, b := pair(t, p, fabric.EndpointConfig{})
