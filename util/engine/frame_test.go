@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"runtime/metrics"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -24,6 +25,46 @@ type exposed struct {
 	ended   map[uint64]int // by context
 	keys    []uint64
 	regions []fabric.Region
+}
+
+// The contexts of an exposed endpoint's operations, in the order of posting.
+const (
+	theSend = iota + 1
+	theRead
+	theRecv
+	othersSend
+	othersRead
+	othersRecv
+	theDeliveredSend
+	theWrite
+	theAtomic
+	theLargeRecv
+	theMulti
+)
+
+// Keys and ids cannot be guessed, so the fuzzer is handed them. In its input, a word
+// keyOf+k is the key of region k, and idOf+c is the id of the operation with context c.
+const (
+	idOf  = 0xe0
+	keyOf = 0xf0
+)
+
+// reveal puts in the keys and ids. It makes one pass, since a key may end in such a word.
+func (e *exposed) reveal(data []byte) []byte {
+	pairs := []string{string([]byte{private}), "\x00"} // so that no echo passes for a leak
+	replace := func(word, by uint64) { pairs = append(pairs, string(words(word)), string(words(by))) }
+	for k, key := range e.keys {
+		replace(keyOf+uint64(k), key)
+	}
+	for _, o := range e.ep.liveOperations() {
+		if o.id != 0 {
+			replace(idOf+o.context, o.id)
+		}
+	}
+	// A receive has none until it fetches, and then gets the next.
+	given := uint64(e.ep.ids.Len())
+	replace(idOf+theLargeRecv, (given+1)<<32|given)
+	return []byte(strings.NewReplacer(pairs...).Replace(string(data)))
 }
 
 // private fills all that the peer may not read.
@@ -83,46 +124,100 @@ func expose(t *testing.T, mode byte) *exposed {
 	return e
 }
 
-// FuzzFrames has an admitted peer send arbitrary bytes. Keys and ids cannot be
-// guessed, so the fuzzer is handed them: a word f0+k in the input is region k's
-// key, and e0+k is the id of the kth operation that got one. The medium splits
-// bytes by their length, so few inputs shrink: fuzz with -fuzzminimizetime 1x.
-func FuzzFrames(f *testing.F) {
+// A frameScript is a seed of FuzzFrames, with what it is meant to do.
+type frameScript struct {
+	frames    [][]byte
+	completes []uint64 // the contexts that succeed
+	downFor   string   // why the link ends, if it does
+}
+
+func frameScripts() []frameScript {
 	data := make([]byte, 200)
-	scripts := [][][]byte{
-		{rawFrame(wire.KindEager, 0, 0, 1, 0, 0, data[:100]), rawFrame(wire.KindEager, wire.Ack|wire.Untagged, 0, 0, 0, 9, data[:20])},
-		{rawFrame(wire.KindAnnounce, 0, 0, 2, 0, 7, words(100)), rawFrame(wire.KindData, wire.Ack, 0, 0, 0, 0xe7, data[:100])},
-		{rawFrame(wire.KindAnnounce, 0, 3, 2, 0, 7, words(1<<62, 1)), rawFrame(wire.KindWithdraw, 0, 3, 2, 0, 7)},
-		{rawFrame(wire.KindAnnounce, wire.Untagged, 0, 0, 0, 7, words(1<<40, 1)), rawFrame(wire.KindGoodbye, 0, 0, 0, 0, 0)},
-		{rawFrame(wire.KindFetch, 0, 0, 5, 200, 0xe0), rawFrame(wire.KindData, 0, 0, 0, 0, 0xe1, data[:100]), rawFrame(wire.KindDone, 0, 0, 0, 0, 0xe4)},
-		{rawFrame(wire.KindFetch, 0, 0, 5, 201, 0xe0)}, {rawFrame(wire.KindFetch, 0, 0, 5, 200, 0xe2)},
-		{rawFrame(wire.KindData, 0, 0, 0, 0, 0xe1, data[:101])}, {rawFrame(wire.KindData, 0, 0, 0, 0, 0xe3, data[:100])},
-		{rawFrame(wire.KindCredit, wire.Full, 0, 448, 1, 0), rawFrame(wire.KindCredit, 0, 0, 1<<63, 0, 0)},
+	fetch := func(n, context uint64) []byte { return rawFrame(wire.KindFetch, 0, 0, 5, n, idOf+context) }
+	give := func(n, context uint64) []byte {
+		return rawFrame(wire.KindData, wire.Ack, 0, 0, 0, idOf+context, data[:n])
 	}
-	for key := uint64(0xf0); key < 0xf4; key++ {
+	done := func(context uint64) []byte { return rawFrame(wire.KindDone, 0, 0, 0, 0, idOf+context) }
+	scripts := []frameScript{
+		{
+			frames:    [][]byte{rawFrame(wire.KindEager, 0, 0, 1, 0, 0, data[:50]), rawFrame(wire.KindEager, wire.Ack|wire.Untagged, 0, 0, 0, 9, data[:20])},
+			completes: []uint64{theRecv, theMulti},
+		},
+		{frames: [][]byte{rawFrame(wire.KindEager, 0, 0, 1, 0, 0, data[:100])}}, // which is truncated
+		{frames: [][]byte{rawFrame(wire.KindAnnounce, 0, 0, 2, 0, 7, words(100)), give(100, theLargeRecv)}, completes: []uint64{theLargeRecv}},
+		{frames: [][]byte{rawFrame(wire.KindAnnounce, 0, 3, 2, 0, 7, words(1<<62, 1)), rawFrame(wire.KindWithdraw, 0, 3, 2, 0, 7)}},
+		{frames: [][]byte{rawFrame(wire.KindAnnounce, wire.Untagged, 0, 0, 0, 7, words(1<<40, 1)), rawFrame(wire.KindGoodbye, 0, 0, 0, 0, 0)}, downFor: fabric.ErrPeerClosed.Error()},
+		{frames: [][]byte{fetch(200, theSend), give(100, theRead), done(theDeliveredSend)}, completes: []uint64{theSend, theRead, theDeliveredSend}},
+		{frames: [][]byte{done(theWrite), give(8, theAtomic)}, completes: []uint64{theWrite, theAtomic}},
+		{frames: [][]byte{fetch(201, theSend)}, downFor: "not announced"},
+		{frames: [][]byte{fetch(200, othersSend)}, downFor: "not announced"},
+		{frames: [][]byte{give(101, theRead)}, downFor: "not asked for"},
+		{frames: [][]byte{give(100, othersRead)}, downFor: "not asked for"},
+		{frames: [][]byte{rawFrame(wire.KindCredit, wire.Full, 0, 0, 1, 0), rawFrame(wire.KindCredit, 0, 0, 1<<63, 0, 0)}, downFor: "more credit"},
+	}
+	for key := uint64(keyOf); key < keyOf+4; key++ {
 		for _, offset := range []uint64{0, 4, 121, 1<<64 - 4} {
-			scripts = append(scripts, [][]byte{
+			scripts = append(scripts, frameScript{frames: [][]byte{
 				rawFrame(wire.KindRead, 0, 0, key, offset, 1, words(8, 0)),
 				rawFrame(wire.KindWrite, wire.WithData, 0, key, offset, 2, words(8, 5)), rawFrame(wire.KindWriteData, 0, 0, 0, 0, 0, data[:8]),
-			}, [][]byte{
+			}}, frameScript{frames: [][]byte{
 				rawFrame(wire.KindAtomic, wire.Fetching, 0, key, offset, 3, words(uint64(fabric.AtomicAdd)|uint64(fabric.Int64)<<8, 1)),
 				rawFrame(wire.KindTouch, wire.WithData, 1, key, offset, 4, words(8, 5)),
-			})
+			}})
 		}
 	}
-	for i, script := range scripts {
-		f.Add(byte(i), slices.Concat(script...))
+	return scripts
+}
+
+// A seed that names nothing would be refused at once, and leave the fuzzer at the door.
+func TestFrameScriptsReachTheirOperations(t *testing.T) {
+	for i, script := range frameScripts() {
+		for mode := range byte(8) {
+			e := expose(t, mode)
+			e.peer.read()
+			stream := e.reveal(slices.Concat(script.frames...))
+			for _, frame := range script.frames {
+				require.False(t, e.peer.dropped(), "script %d, mode %d: the link ends before the last frame", i, mode)
+				if h := wire.Parse(stream); h.Kind() == wire.KindFetch || h.Kind() == wire.KindData || h.Kind() == wire.KindDone {
+					require.NotNil(t, e.ep.ids.Find(h.ID()), "script %d, mode %d: an id names nothing", i, mode)
+				}
+				e.peer.write(stream[:len(frame)])
+				stream = stream[len(frame):]
+			}
+			var completes []uint64
+			for _, c := range e.take() {
+				if c.Err == nil && c.Op != fabric.OpRemoteWrite && c.Op != fabric.OpRelease {
+					completes = append(completes, c.Context)
+				}
+			}
+			require.Equal(t, script.completes, completes, "script %d, mode %d", i, mode)
+			if script.downFor != "" {
+				require.True(t, e.peer.dropped(), "script %d, mode %d", i, mode)
+				require.Contains(t, e.log.String(), script.downFor, "script %d, mode %d", i, mode)
+				continue
+			}
+			require.False(t, e.peer.dropped(), "script %d, mode %d: %s", i, mode, &e.log)
+			for answers := e.peer.read(); len(answers) > 0; {
+				h := wire.Parse(answers)
+				status, _ := h.Status()
+				require.False(t, h.Kind() == wire.KindDone && status == wire.BadKey, "script %d, mode %d: a key names nothing", i, mode)
+				answers = answers[wire.HeaderSize+h.Length():]
+			}
+		}
+	}
+}
+
+// FuzzFrames has an admitted peer send arbitrary bytes. The medium splits bytes by
+// their length, so few inputs shrink: fuzz with -fuzzminimizetime 1x.
+func FuzzFrames(f *testing.F) {
+	for i, script := range frameScripts() {
+		f.Add(byte(i%8), slices.Concat(script.frames...))
+		f.Add(byte(8+i*5), slices.Concat(script.frames...)) // with closes, cancels and cuts
 	}
 	f.Fuzz(func(t *testing.T, mode byte, data []byte) {
 		e := expose(t, mode)
 		before := bytes.Clone(e.arena)
-		data = bytes.ReplaceAll(data, []byte{private}, []byte{0}) // so that no echo passes for a leak
-		for k, key := range e.keys {
-			data = bytes.ReplaceAll(data, words(0xf0+uint64(k)), words(key))
-		}
-		for k := range uint64(8) {
-			data = bytes.ReplaceAll(data, words(0xe0+k), words((k+1)<<32|k))
-		}
+		data = e.reveal(data)
 		allocated := heapAllocated()
 		e.peer.write(data[:len(data)/2])
 		if mode&8 != 0 {
@@ -143,9 +238,8 @@ func FuzzFrames(f *testing.F) {
 			runAll(e.rig)
 		}
 		e.close()
-		multi := uint64(len(e.ended))
 		for _, c := range e.take() {
-			if c.Op != fabric.OpRemoteWrite && (c.Context != multi || c.Op == fabric.OpRelease) {
+			if c.Op != fabric.OpRemoteWrite && (c.Context != theMulti || c.Op == fabric.OpRelease) {
 				e.ended[c.Context]++
 			}
 		}
