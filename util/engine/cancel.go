@@ -7,6 +7,7 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/container"
+	"github.com/weft-fabric/weft/util/engine/internal/match"
 	"github.com/weft-fabric/weft/util/engine/internal/progress"
 	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
@@ -17,6 +18,7 @@ import (
 type opIndex struct {
 	byContext container.Groups[contextKey, operation]
 	bySender  container.Groups[fabric.Peer, operation]
+	newest    [2]match.Place // of the tagged and the untagged receives, at the last search
 }
 
 type contextKey struct {
@@ -30,12 +32,23 @@ type indexEntry struct {
 }
 
 // lists returns all the operations of a channel number, each list from its newest.
-func (s *space) lists() [3]iter.Seq[*operation] {
-	return [...]iter.Seq[*operation]{s.tagged.Receives.Backward(), s.untagged.Receives.Backward(), s.underway.Backward()}
+func (s *space) lists() [3]iter.Seq[*operation] { return s.listsAfter([2]match.Place{}) }
+
+// listsAfter is lists without the posted receives up to the given places.
+func (s *space) listsAfter(after [2]match.Place) [3]iter.Seq[*operation] {
+	return [...]iter.Seq[*operation]{s.tagged.Receives.BackwardTo(after[0]), s.untagged.Receives.BackwardTo(after[1]), s.underway.Backward()}
 }
 
 func (s *space) updateIndex() {
-	for _, list := range s.lists() {
+	seen := s.index.newest
+	s.index.newest = [...]match.Place{s.tagged.Receives.Newest(), s.untagged.Receives.Newest()}
+	if last := s.underway.Last(); seen != s.index.newest || last != nil && last.index == nil {
+		s.indexAfter(seen)
+	}
+}
+
+func (s *space) indexAfter(seen [2]match.Place) {
+	for _, list := range s.listsAfter(seen) {
 		for o := range list {
 			if o.index != nil {
 				break

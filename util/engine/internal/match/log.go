@@ -33,7 +33,7 @@ type entry[T any] struct {
 // Len is the number of elements.
 func (l *log[T]) Len() int { return l.live }
 
-// Steps counts the work of all searches that the oldest element did not satisfy.
+// Steps counts the work of all loops, and of searches that the oldest element did not satisfy.
 func (l *log[T]) Steps() int { return l.steps }
 
 func (l *log[T]) add(p Pattern, v *T) Place {
@@ -111,12 +111,20 @@ func (l *log[T]) Remove(p Place) {
 }
 
 // Backward goes from the newest element to the oldest. The loop must not change the queue.
-func (l *log[T]) Backward() iter.Seq[*T] {
+func (l *log[T]) Backward() iter.Seq[*T] { return l.BackwardTo(0) }
+
+// BackwardTo is Backward for the elements that came after a place. A caller that
+// goes on from the Newest of its last visit passes no gap twice.
+func (l *log[T]) BackwardTo(p Place) iter.Seq[*T] {
 	return func(yield func(*T) bool) {
-		for i := len(l.entries) - 1; i >= l.head; i-- {
+		for i := len(l.entries) - 1; i >= l.head && l.entries[i].place > p; i-- {
+			l.steps++
 			if v := l.entries[i].value; v != nil && !yield(v) {
 				return
 			}
 		}
 	}
 }
+
+// Newest is the last place that was given out, or 0.
+func (l *log[T]) Newest() Place { return l.last }

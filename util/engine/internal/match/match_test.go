@@ -130,6 +130,10 @@ func (m *model) compare(l *log[element], list []*element) {
 	slices.Reverse(got)
 	require.True(m.t, slices.Equal(list, got), "the elements differ")
 	require.Equal(m.t, len(list), l.Len())
+	if half := len(list) / 2; half > 0 {
+		require.Len(m.t, slices.Collect(l.BackwardTo(list[half-1].place)), len(list)-half)
+		require.GreaterOrEqual(m.t, l.Newest(), list[len(list)-1].place)
+	}
 	require.LessOrEqual(m.t, cap(l.entries), max(container.Kept, 8*len(list)), "memory is not given back")
 	for i := 1; i < len(list); i++ {
 		require.True(m.t, list[i-1].place < list[i].place)
