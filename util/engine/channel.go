@@ -18,6 +18,7 @@ type space struct {
 	tagged, untagged matchQueue
 	underway         container.List[operation] // all but the posted receives
 	notices          container.List[operation] // peers' writes whose completion has no room yet
+	claimed          container.List[message]
 	index            opIndex
 	owner            *channel // from OpenChannel
 }

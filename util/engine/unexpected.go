@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"maps"
 	"slices"
 
 	"github.com/weft-fabric/weft/fabric"
@@ -23,7 +22,7 @@ type message struct {
 	ticket  fabric.Ticket // of the claim
 	indexed bool          // onWithdraw has seen it
 
-	inPeer, inAnnounced container.Node[message]
+	inPeer, inAnnounced, inClaimed container.Node[message]
 }
 
 // firstMessages is the number of records that an endpoint makes at once for its
@@ -109,6 +108,7 @@ func (ep *endpoint) discard(m *message) {
 		m.queue.Messages.Remove(m.place)
 	} else {
 		delete(ep.claimed, m.ticket)
+		f.space.claimed.Remove(&m.inClaimed)
 	}
 	if m.indexed && m.announced() {
 		f.link.in.announced.Remove(m.header.ID(), &m.inAnnounced)
@@ -143,11 +143,7 @@ func (ep *endpoint) dropIn(s *space) {
 	doomed := slices.Collect(s.tagged.Messages.Backward())
 	doomed = slices.AppendSeq(doomed, s.untagged.Messages.Backward())
 	slices.Reverse(doomed)
-	for _, ticket := range slices.Sorted(maps.Keys(ep.claimed)) {
-		if m := ep.claimed[ticket]; m.flow.space == s {
-			doomed = append(doomed, m)
-		}
-	}
+	doomed = slices.AppendSeq(doomed, s.claimed.All())
 	for _, m := range doomed {
 		ep.drop(m)
 	}
@@ -204,6 +200,8 @@ func (ch *channel) peek(r *fabric.RecvOp) (seen fabric.Message, found bool, err 
 		m.queue.Messages.Remove(m.place)
 		ep.lastTicket++
 		m.queue, m.ticket, ep.claimed[ep.lastTicket] = nil, ep.lastTicket, m
+		m.inClaimed.Owner = m
+		ch.space.claimed.Push(&m.inClaimed)
 	}
 	h := m.header
 	return fabric.Message{From: m.flow.link.from, Tag: h.Tag(), Data: h.Data(), Size: m.size, Ticket: m.ticket, HasData: h.Has(wire.WithData)}, true, nil
