@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"flag"
 	"math"
 	"testing"
 
@@ -9,20 +8,13 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/seeded"
 )
-
-// property checks a property from a fixed seed, unless -rapid.seed gives another.
-func property(t *testing.T, prop func(*rapid.T)) {
-	if flag.Lookup("rapid.seed").Value.String() == "0" {
-		require.NoError(t, flag.Set("rapid.seed", "1"))
-	}
-	rapid.Check(t, prop)
-}
 
 // Two senders share one receiver's budgets. Whatever the sizes, memory stays under
 // the caps, no credit is lost, no sender waits before the second cap, and all arrives.
 func TestCredits(outer *testing.T) {
-	property(outer, func(t *rapid.T) {
+	seeded.Check(outer, func(t *rapid.T) {
 		net := newSimNet(rapid.Uint64().Draw(t, "seed"))
 		dc := fabric.DomainConfig{UnexpectedBytes: rapid.IntRange(1, 20000).Draw(t, "cap")}
 		ec := fabric.EndpointConfig{

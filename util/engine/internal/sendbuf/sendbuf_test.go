@@ -91,6 +91,11 @@ func TestBytesComeOutAsTheyWentIn(t *testing.T) {
 			"reserve": func(t *rapid.T) { m.fill(m.buffer.Reserve(sizes.Draw(t, "n"))) },
 			"nothing": func(*rapid.T) { m.fill(m.buffer.Reserve(0)) },
 			"lend":    func(t *rapid.T) { m.lend(sizes.Draw(t, "n")) },
+			"several chunks": func(t *rapid.T) {
+				for range 3 {
+					m.fill(m.buffer.Reserve(rapid.IntRange(ChunkSize/2, ChunkSize).Draw(t, "n")))
+				}
+			},
 			"many frames": func(t *rapid.T) {
 				for range rapid.SampledFrom([]int{3, MaxPieces / 2, MaxPieces + 1}).Draw(t, "frames") {
 					m.fill(m.buffer.Reserve(32))
@@ -100,6 +105,13 @@ func TestBytesComeOutAsTheyWentIn(t *testing.T) {
 			"send": func(*rapid.T) {
 				if len(m.waiting) > 0 {
 					m.send(part)
+				}
+			},
+			"send all but the last byte of a piece": func(t *rapid.T) {
+				if len(m.waiting) > 0 {
+					pieces, _ := m.buffer.Offer()
+					n := len(bytes.Join(pieces[:rapid.IntRange(1, len(pieces)).Draw(t, "pieces")], nil))
+					m.send(func(int) int { return n - 1 })
 				}
 			},
 			"drain": drain,
