@@ -208,6 +208,9 @@ func (c *Conn) close() {
 	c.wire.Close()
 	ep.conns.Remove(&c.inConns)
 	for _, o := range c.orphans {
+		if o.flow != nil {
+			o.link.peer.orphans--
+		}
 		o.abort()
 	}
 	c.orphans = nil

@@ -9,14 +9,14 @@ import (
 
 // A flush counts the ends of the operations that were pending when it began.
 type flush struct {
-	link *link // nil for all
+	peer *peer // nil for all
 	seq  uint64
 	ends progress.Count
 	err  error
 }
 
 func (f *flush) ended(l *link, seq uint64, err error) {
-	if seq <= f.seq && (f.link == nil || f.link == l) {
+	if seq <= f.seq && (f.peer == nil || f.peer == l.peer) {
 		if f.err == nil {
 			f.err = err
 		}
@@ -36,14 +36,17 @@ func (ep *endpoint) flush(ctx context.Context, h fabric.Peer) error {
 		return failure("flush", fabric.ErrClosed)
 	}
 	ep.loop.FlushDeferred()
-	var l *link
+	var p *peer
 	pending := ep.pending
 	if h != fabric.AnyPeer {
-		p, err := ep.visit("flush", h)
-		if p == nil || p.link == nil {
+		var err error
+		if p, err = ep.visit("flush", h); p == nil {
 			return err
 		}
-		l, pending = p.link, p.link.pending
+		pending = p.orphans
+		if p.link != nil {
+			pending += p.link.pending
+		}
 	}
 	if pending == 0 {
 		ep.loop.Poll()
@@ -54,7 +57,7 @@ func (ep *endpoint) flush(ctx context.Context, h fabric.Peer) error {
 	if f == nil {
 		f = new(flush)
 	}
-	f.link, f.seq = l, ep.seq
+	f.peer, f.seq = p, ep.seq
 	ep.seq++ // an inject in the output has the number of the post before it
 	ep.flushes = append(ep.flushes, f)
 	err := waitFailure(ctx, "flush", ep.loop.Wait(ctx, &f.ends.Signal, &f.ends, uint64(pending)))

@@ -235,6 +235,9 @@ func (l *link) closeConn(ops []*operation) []*operation {
 			if direct {
 				c.orphans = append(c.orphans, o)
 			}
+			if direct && o.flow != nil {
+				l.peer.orphans++
+			}
 			return direct
 		})
 		c.drain()

@@ -14,6 +14,7 @@ type peer struct {
 	handle   fabric.Peer
 	link     *link
 	messages container.List[message] // that await a receive, in the order in which they came
+	orphans  int                     // sends and remote accesses that wait for an earlier link to drain
 	lost     error                   // why its last link went down
 }
 
