@@ -1,33 +1,36 @@
 package engine
 
+import "slices"
+
 // buffers are the pieces of one message or remote access, with a cursor.
 type buffers struct {
-	pieces        [][]byte // none is empty
-	room          int      // their total length
+	only          [1][]byte // pieces is this, unless there are several
+	room          int       // their total length
 	moved         int
-	firstPiece    [1][]byte // so that one piece needs no list of its own
-	piece, offset int       // the cursor
+	pieces        [][]byte // none is empty, unless it is the only one
+	piece, offset int      // the cursor
+	several       [][]byte // kept for the next use
 }
 
-func (b *buffers) add(piece []byte) {
-	if len(piece) > 0 {
-		b.pieces = append(b.pieces, piece)
+// setBuffer gives unused buffers one piece.
+func (b *buffers) setBuffer(piece []byte) { b.only[0], b.room = piece, len(piece) }
+
+// addBuffers gives them more.
+func (b *buffers) addBuffers(rest [][]byte) {
+	if len(rest) == 0 {
+		return
+	}
+	b.several = append(append(b.several, b.only[0]), rest...)
+	b.pieces = slices.DeleteFunc(b.several, func(piece []byte) bool { return len(piece) == 0 })
+	for _, piece := range rest {
 		b.room += len(piece)
 	}
 }
 
-func (b *buffers) addAll(pieces [][]byte) {
-	for _, piece := range pieces {
-		b.add(piece)
-	}
-}
-
 func (b *buffers) dropBuffers() {
-	for i := len(b.pieces) - 1; i > 0; i-- { // not clear, which is a call
-		b.pieces[i] = nil
-	}
-	b.pieces[:1][0], b.firstPiece[0] = nil, nil
-	b.pieces, b.room, b.piece, b.offset = b.pieces[:0], 0, 0, 0
+	clear(b.several)
+	b.only[0], b.pieces, b.several = nil, b.only[:], b.several[:0]
+	b.room, b.piece, b.offset = 0, 0, 0
 }
 
 // trim shortens the buffers to n bytes.
@@ -38,7 +41,6 @@ func (b *buffers) trim(n int) {
 		b.room -= cut
 		b.pieces[last] = b.pieces[last][:len(b.pieces[last])-cut]
 		if len(b.pieces[last]) == 0 {
-			b.pieces[last] = nil
 			b.pieces = b.pieces[:last]
 		}
 	}
@@ -75,5 +77,5 @@ func (b *buffers) replaceBy(own []byte) {
 		own = append(own, piece...)
 	}
 	b.dropBuffers()
-	b.add(own)
+	b.setBuffer(own)
 }

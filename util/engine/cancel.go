@@ -54,7 +54,7 @@ func (s *space) indexAfter(seen [2]match.Place) {
 				break
 			}
 			o.ch.ep.searchSteps++
-			o.index = new(indexEntry)
+			o.index, o.plain = new(indexEntry), false
 			o.index.inContext.Owner, o.index.inSender.Owner = o, o
 			s.index.byContext.Add(contextKey{o.ch, o.context}, &o.index.inContext)
 			if o.state == opPosted && o.peer != fabric.AnyPeer {

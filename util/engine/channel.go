@@ -11,7 +11,7 @@ import (
 	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
-type matchQueue = match.Queue[operation, message]
+type matchQueue match.Queue[operation, message]
 
 // A space holds the messages and operations of one channel number, open or not.
 type space struct {
@@ -48,8 +48,9 @@ type channel struct {
 	closed         bool
 	reportLoss     bool
 
-	wantsRoom bool                      // an OpReady is due when a receive ends
-	recvs     int                       // places in the receive queue that are used
+	wantsRoom bool // an OpReady is due when a receive ends
+	recvs     int  // places in the receive queue that are used
+	recvLimit int
 	parked    container.List[operation] // a receive that waits for room, and all that came after it
 	unparkJob func()
 	readyDue  map[fabric.Peer]bool // see refuseCrowded
@@ -93,7 +94,7 @@ func (ep *endpoint) OpenChannel(cfg fabric.ChannelConfig) (fabric.Channel, error
 	}
 	ch := &openChannel{channel: channel{
 		loop: ep.loop, ep: ep, space: s, handler: cfg.Handler, number: uint16(cfg.Number), reportLoss: cfg.ReportLoss,
-		readyDue: map[fabric.Peer]bool{},
+		recvLimit: ep.cfg.RecvQueue, readyDue: map[fabric.Peer]bool{},
 	}}
 	s.owner = &ch.channel
 	ep.addChannel(&ch.channel)

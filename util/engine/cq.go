@@ -76,17 +76,16 @@ func (c *cq) lock() *queue {
 // which is that of a channel with a handler, is never full.
 func (q *queue) full() bool { return q != nil && q.done.Len() >= q.size }
 
+// takesQuietly reports whether a success needs only to be put in done: the queue is
+// not nil, has the memory for it, and has nobody to wake.
+func (q *queue) takesQuietly() bool {
+	return q != nil && !q.done.Full() && !q.signal.Watched() && q.descriptor == nil
+}
+
 // completion returns the place of a new completion, and wakes those who wait for one.
 func (q *queue) completion(err error) *fabric.Completion {
 	c := q.done.Push()
 	c.Err = err
-	if err != nil || q.signal.Watched() || q.descriptor != nil {
-		q.added(err)
-	}
-	return c
-}
-
-func (q *queue) added(err error) {
 	if err != nil {
 		q.errors++
 	}
@@ -94,20 +93,21 @@ func (q *queue) added(err error) {
 	if q.descriptor.Armed() {
 		q.descriptor.Raise()
 	}
+	return c
 }
 
 // Reached implements [progress.Condition].
 func (q *queue) Reached(uint64) bool { return q.done.Len() > 0 || q.closed || q.moved }
 
 func (q *queue) take(into []fabric.Completion) int {
-	wasFull := q.full()
-	into = into[:min(len(into), q.done.Len())]
+	wasFull, done := q.done.Len() >= q.size, q.done.Values()
+	into = into[:min(len(into), len(done))]
 	for i := range into {
 		// Field by field, as they were just stored: wider loads would stall.
-		c, from := &into[i], q.done.At(i)
+		c, from := &into[i], &done[i]
 		c.Context, c.Peer, c.Tag, c.Data, c.Len, c.Size = from.Context, from.Peer, from.Tag, from.Data, from.Len, from.Size
 		c.Offset, c.Op, c.HasData, c.Err = from.Offset, from.Op, from.HasData, from.Err
-		if c.Err != nil {
+		if from.Err != nil {
 			q.errors--
 		}
 	}

@@ -141,7 +141,7 @@ func (ep *endpoint) start(listen netip.AddrPort) (err error) {
 	defer sendCQ.loop.Unlock()
 	ep.channel = channel{
 		loop: sendCQ.loop, ep: ep, space: ep.spaceFor(0), reportLoss: ep.cfg.ReportLoss,
-		sendCQ: sendCQ, recvCQ: ep.cqs[1].state.Load(),
+		sendCQ: sendCQ, recvCQ: ep.cqs[1].state.Load(), recvLimit: ep.cfg.RecvQueue,
 	}
 	ep.addChannel(&ep.channel)
 	d.lastScope++

@@ -56,9 +56,10 @@ func (ch *channel) newOutbound(p *post) (*operation, error) {
 	}
 
 	o := ch.newOperation(p.kind, p.peer, p.context, p.flags)
-	o.add(p.buf)
-	o.addAll(p.rest)
-	o.link, o.flow, o.size, o.tag = l, f, o.room, 0
+	o.setBuffer(p.buf)
+	o.addBuffers(p.rest)
+	o.useLink(l)
+	o.flow, o.size = f, o.room
 	o.setCounter(p.counter)
 	if p.request != nil {
 		p.request.(*request).add(o)

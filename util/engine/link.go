@@ -193,14 +193,14 @@ func (l *link) teardown() {
 	}
 	l.loop.Buffers.Put(l.in.pooled)
 	l.in = input{announced: l.in.announced}
-	l.out.Buffer, l.out.injects, l.conn, l.via = sendbuf.Buffer{}, nil, nil, carrier{label: l.via.label}
+	l.out.Buffer, l.out.injects, l.out.counted, l.conn, l.via = sendbuf.Buffer{}, nil, 0, nil, carrier{label: l.via.label}
 
 	for _, f := range l.flows {
 		f.account.Abandon()
 	}
 	l.dropAnnouncements()
 	for _, o := range ep.receivesFrom(l.from) {
-		o.link = l
+		o.useLink(l)
 		o.withdraw(l.err)
 	}
 	p.link, p.lost = nil, l.err

@@ -21,27 +21,26 @@ func checkMulti(buf []byte, r *fabric.RecvOp) error {
 	return nil
 }
 
-// postMulti gives a buffer the messages that wait, and reports whether it has room for more.
-func (ep *endpoint) postMulti(q *matchQueue, o *operation) (posted bool) {
+// postMulti gives a buffer the messages that wait.
+func (ep *endpoint) postMulti(q *matchQueue, o *operation) {
 	pattern := o.pattern()
 	o.state, o.place = opPosted, q.Receives.Post(pattern, o)
 	for m := q.Messages.Find(pattern); m != nil; m = q.Messages.Find(pattern) {
 		part := o.lend(m.size)
 		if part == nil {
-			return false
+			return
 		}
 		full := o.state != opPosted
 		ep.deliver(m, part)
 		if full {
-			return false
+			return
 		}
 	}
-	return true
 }
 
-// matchUntagged takes the receive for an untagged message, which may be part of a
+// takeUntagged takes the receive for an untagged message, which may be part of a
 // Multi buffer, or returns nil.
-func (f *flow) matchUntagged(tag uint64, size int) *operation {
+func (f *flow) takeUntagged(tag uint64, size int) *operation {
 	for {
 		o := f.space.untagged.Receives.Find(tag, f.link.from)
 		if o == nil {
@@ -68,7 +67,7 @@ func (o *operation) lend(size int) *operation {
 	size = min(size, free)
 	part := o.ch.newOperation(fabric.OpRecv, o.peer, o.context, fabric.Untagged)
 	part.more().parent, part.extra.offset = o, uint64(o.moved)
-	part.add(o.pieces[0][o.moved:][:size])
+	part.setBuffer(o.pieces[0][o.moved:][:size])
 	o.extra.parts++
 	// An empty message takes room too, so that a buffer bounds its completions.
 	o.moved += min(free, (max(size, 1)+multiAlign-1)&^(multiAlign-1))

@@ -46,40 +46,41 @@ const (
 )
 
 // An operation is one post from its start to its end or, if ch is nil, a peer's
-// remote access that is being served. The first fields are all that a small
-// receive touches.
+// remote access that is being served.
 type operation struct {
-	state    opState
-	kind     fabric.Op
-	hasData  bool
-	hasRoom  bool // it counts against its send or receive queue
-	hasExtra bool // extra is in use
-	canceled bool // too late, so the link's stall timer watches it
-	ticks    uint8
-	flags    fabric.Flags // with Quiet if success has no completion
+	state   opState
+	kind    fabric.Op
+	hasData bool
+	hasRoom bool         // it counts against its send or receive queue
+	plain   bool         // it is a receive that has needed nothing after these first fields
+	flags   fabric.Flags // with Quiet if success has no completion
 
-	ch      *channel
-	request *request
-	counter counter
-	link    *link // set for all but a receive that is posted, or that ends as it is matched
-	flow    *flow // set for a send or a remote access of the caller's
-	index   *indexEntry
-
+	ch                *channel
+	request           *request
 	context, seq      uint64
 	peer              fabric.Peer // whom it names and, once a receive has matched, who sent
 	tag, ignore, data uint64
 	size              int // the length of the message
 	place             match.Place
-	list              *container.List[operation] // that its state keeps it in, if any
+	inRequest         container.Node[operation]
 	buffers
 
-	want   int              // how much of the message moves
-	end    sendbuf.Position // of its bytes in the output
-	id     uint64           // by which the peer names it, or 0
-	remote uint64           // the peer's id for its own side
-	extra  *extra           // kept for the next use of the record
+	counter counter
+	link    *link                      // set for all but a posted receive
+	flow    *flow                      // set for a send or a remote access of the caller's
+	list    *container.List[operation] // that its state keeps it in, if any
+	index   *indexEntry
+	want    int              // how much of the message moves
+	end     sendbuf.Position // of its bytes in the output
+	id      uint64           // by which the peer names it, or 0
+	remote  uint64           // the peer's id for its own side
 
-	inList, inOwner, inRequest container.Node[operation]
+	canceled bool  // too late, so the link's stall timer watches it
+	ticks    uint8 // of that timer since then
+	hasExtra bool
+	extra    *extra // kept for the next use of the record
+
+	inList, inOwner container.Node[operation]
 }
 
 // extra holds what a message in frames never needs.
@@ -105,28 +106,35 @@ func (o *operation) more() *extra {
 	if o.extra == nil {
 		o.extra = new(extra)
 	}
-	o.hasExtra = true
+	o.hasExtra, o.plain = true, false
 	return o.extra
 }
+
+func (o *operation) useLink(l *link) { o.link, o.plain = l, false }
 
 func bySeq(a, b *operation) int { return cmp.Compare(a.seq, b.seq) }
 
 // newOperation starts an operation of the caller's.
 func (ch *channel) newOperation(kind fabric.Op, peer fabric.Peer, context uint64, flags fabric.Flags) *operation {
-	ep := ch.ep
-	o := ep.spareOps.Get()
+	o := ch.ep.spareOps.Get()
 	if o == nil {
 		o = makeOperation()
 	}
-	ep.seq++
-	o.ch, o.kind, o.peer, o.context, o.flags, o.seq = ch, kind, peer, context, flags, ep.seq
+	o.begin(ch, kind, peer, context)
+	o.flags, o.tag, o.data, o.size, o.moved, o.hasData, o.hasRoom, o.plain = flags, 0, 0, 0, 0, false, false, false
 	return o
 }
 
-func makeOperation() *operation {
+func (o *operation) begin(ch *channel, kind fabric.Op, peer fabric.Peer, context uint64) {
+	ch.ep.seq++
+	o.ch, o.kind, o.peer, o.context, o.seq = ch, kind, peer, context, ch.ep.seq
+}
+
+//go:noinline
+func makeOperation() *operation { // apart, to keep its callers short
 	o := new(operation)
 	o.inList.Owner, o.inOwner.Owner, o.inRequest.Owner = o, o, o
-	o.pieces = o.firstPiece[:0]
+	o.pieces = o.only[:]
 	return o
 }
 
@@ -137,7 +145,7 @@ func (o *operation) enter(list *container.List[operation], s opState) {
 	} else {
 		o.owner().Push(&o.inOwner)
 	}
-	o.list, o.state = list, s
+	o.list, o.state, o.plain = list, s, false
 	list.Push(&o.inList)
 }
 
@@ -168,50 +176,76 @@ func (o *operation) wireID() uint64 {
 // complete is the only way out for an operation of the caller's. It goes to a
 // request, or to a counter and to the CQ or the handler.
 func (o *operation) complete(err error) {
-	ch, req, f := o.ch, o.request, o.flow
-	q := ch.recvCQ
+	ch, q := o.ch, o.ch.recvCQ
 	ch.loop.AssertLocked()
-	if f != nil {
-		q = ch.sendCQ
-		o.link.retract(o)
-		o.moved = o.size
-	} else if o.flags&fabric.Multi != 0 {
-		o.kind, o.size = fabric.OpRelease, o.moved
-	} else if err == nil {
-		ch.ep.stats.Recvs++
-		ch.ep.stats.BytesReceived += uint64(o.moved)
-	}
-	if err != nil || o.moved < o.size {
-		err = o.failure(err)
+	if !o.plain || err != nil {
+		q, err = o.conclude(err)
+	} else {
+		ch.ep.countRecv(o.moved)
 	}
 
-	if o.counter != nil && req == nil {
-		o.counter.count(err)
-	}
-	if o.flags&fabric.Quiet == 0 || err != nil || req != nil {
-		c := ch.completion(req, q, err)
-		c.Context, c.Peer, c.Tag, c.Data = o.context, o.peer, o.tag, o.data
-		c.Len, c.Size, c.Offset, c.Op, c.HasData = o.moved, o.size, 0, o.kind, o.hasData
+	if o.flags&fabric.Quiet == 0 || err != nil || o.request != nil {
+		var c *fabric.Completion
+		if o.request == nil && err == nil && q.takesQuietly() {
+			c = q.done.PushIntoRoom()
+		} else {
+			c = ch.completion(o.request, q, err)
+		}
+		c.Context, c.Peer, c.Tag, c.Data, c.Len, c.Size = o.context, o.peer, o.tag, o.data, o.moved, o.size
+		c.Offset, c.Op, c.HasData, c.Err = 0, o.kind, o.hasData, err
 		if o.hasExtra && o.extra.parent != nil {
 			c.Offset = int(o.extra.offset)
 			o.extra.parent.partEnded()
 		}
 	}
-	if req != nil {
-		req.remove(o)
+	if o.request != nil {
+		o.request.remove(o)
 	}
 
-	if f != nil {
-		f.ended(o, err)
-		return
+	if !o.plain {
+		if o.flow != nil {
+			o.flow.ended(o, err)
+			return
+		}
+		ch.ep.reset(o)
 	}
 	if o.hasRoom {
 		ch.recvs--
 	}
-	ch.ep.recycle(o)
+	o.state, o.only[0] = opFree, nil
+	ch.ep.spareOps.Put(o)
 	if ch.wantsRoom || !ch.parked.Empty() {
 		ch.recvRoomMade()
 	}
+}
+
+// conclude settles the lengths and counts of an operation that is ending. It returns
+// the queue and the error for its completion.
+func (o *operation) conclude(err error) (*queue, error) {
+	q := o.ch.recvCQ
+	switch {
+	case o.flow != nil:
+		q, o.moved = o.ch.sendCQ, o.size
+		o.link.retract(o)
+	case o.flags&fabric.Multi != 0:
+		o.kind, o.size = fabric.OpRelease, o.moved
+	case err == nil:
+		o.ch.ep.countRecv(o.moved)
+	case o.state == opPosted:
+		o.data, o.size, o.hasData = 0, 0, false // which only a match sets
+	}
+	if err != nil || o.moved < o.size {
+		err = o.failure(err)
+	}
+	if o.counter != nil && o.request == nil {
+		o.counter.count(err)
+	}
+	return q, err
+}
+
+func (ep *endpoint) countRecv(size int) {
+	ep.stats.Recvs++
+	ep.stats.BytesReceived += uint64(size)
 }
 
 // failure counts an operation that has failed or, if err is nil, was truncated.
@@ -247,18 +281,16 @@ func (o *operation) abort() {
 	}
 }
 
-// recycle ends an operation's life. It clears what the next user does not set.
+// recycle ends an operation's life.
 func (ep *endpoint) recycle(o *operation) {
-	if o.link != nil || o.list != nil || o.hasExtra {
-		ep.clearRarelyUsed(o)
-	}
-	o.dropBuffers()
-	o.state, o.ch, o.counter = opFree, nil, nil
-	o.data, o.size, o.moved, o.hasData, o.hasRoom = 0, 0, 0, false, false
+	ep.reset(o)
+	o.state = opFree
 	ep.spareOps.Put(o)
 }
 
-func (ep *endpoint) clearRarelyUsed(o *operation) {
+// reset clears the fields that a plain receive leaves alone.
+func (ep *endpoint) reset(o *operation) {
+	o.dropBuffers()
 	if o.list != nil {
 		o.leaveLists()
 	}
@@ -272,5 +304,5 @@ func (ep *endpoint) clearRarelyUsed(o *operation) {
 		ep.loop.Buffers.Put(o.extra.owned)
 		*o.extra = extra{}
 	}
-	o.link, o.flow, o.id, o.want, o.canceled, o.hasExtra = nil, nil, 0, 0, false, false
+	o.counter, o.link, o.flow, o.id, o.want, o.canceled, o.hasExtra = nil, nil, nil, 0, 0, false, false
 }

@@ -28,6 +28,7 @@ type output struct {
 	burst         sendbuf.Burst
 
 	injects []inject                  // by their ends
+	counted int                       // those before this are among the link's pending
 	leaving container.List[operation] // likewise
 	bulk    container.List[operation] // with payload still to be queued
 
@@ -37,31 +38,40 @@ type output struct {
 
 // An inject is what is kept of one that trySend put in the output, to report a failure.
 type inject struct {
-	ch                      *channel
-	context, tag, data, seq uint64
-	size                    int
-	end                     sendbuf.Position
+	ch                 *channel
+	context, tag, data uint64
+	seq                uint64 // once it is counted
+	size               int
+	end                sendbuf.Position
 }
 
-func (l *link) noteInject(ch *channel, s *fabric.SendOp, size int) {
-	out, ep, n := &l.out, l.ep, len(l.out.injects)
-	if n == cap(out.injects) {
-		l.growInjects()
-	}
+func (out *output) noteInject(ch *channel, s *fabric.SendOp, size int) {
+	n := len(out.injects)
 	out.injects = out.injects[:n+1]
 	i := &out.injects[n]
-	i.ch, i.context, i.tag, i.data, i.seq, i.size, i.end = ch, s.Context, s.Tag, s.Data, ep.seq, size, out.End()
-	l.pending++
-	ep.pending++
+	i.ch, i.context, i.tag, i.data, i.size, i.end = ch, s.Context, s.Tag, s.Data, size, out.End()
 }
 
-// growInjects takes a list that another link has finished with, if it can.
-func (l *link) growInjects() {
+// prepareBurst leaves the output for the next poll, and makes room in it for an
+// inject whose frame has n bytes.
+func (l *link) prepareBurst(n int) {
 	out, spare := &l.out, &l.ep.spareInjects
+	l.loop.DeferFlush(&out.Output)
+	out.MakeRoom(n)
 	if last := len(*spare) - 1; out.injects == nil && last >= 0 {
 		out.injects, *spare = (*spare)[last], (*spare)[:last]
 	}
 	out.injects = slices.Grow(out.injects, 1)
+}
+
+// countInjects makes those that a flush has left count as pending, so that
+// Endpoint.Flush and Close wait for them.
+func (l *link) countInjects() {
+	for out := &l.out; out.counted < len(out.injects); out.counted++ {
+		out.injects[out.counted].seq = l.ep.seq
+		l.pending++
+		l.ep.pending++
+	}
 }
 
 // releaseOutput gives back the memory of an empty output, so that an idle link holds none.
@@ -78,6 +88,7 @@ func (l *link) releaseOutput() {
 // failInjects reports the injects that a dead link has not sent.
 func (l *link) failInjects() {
 	ep := l.ep
+	l.countInjects()
 	for _, i := range l.out.injects {
 		err := &fabric.OpError{Op: fabric.OpSend.String(), Peer: l.from, Addr: l.describe(), Err: l.err}
 		ep.stats.Errors++
@@ -192,7 +203,7 @@ func (l *link) Flush() {
 	for round := 0; out.ready && (out.Len() > 0 || !out.bulk.Empty()); round++ {
 		if round == flushRounds {
 			l.loop.DeferFlush(&out.Output)
-			return
+			break
 		}
 		l.queueBatch()
 		pieces, offered := out.Offer()
@@ -206,6 +217,7 @@ func (l *link) Flush() {
 		out.Taken(n)
 		l.endSent()
 	}
+	l.countInjects()
 	if out.Len() == 0 && !out.Deferred() {
 		l.releaseOutput()
 	}
@@ -213,18 +225,14 @@ func (l *link) Flush() {
 
 // endSent moves on the injects and operations whose bytes the transport has.
 func (l *link) endSent() {
-	out, ep := &l.out, l.ep
+	out := &l.out
 	sent := len(out.injects)
 	for sent > 0 && !out.Sent(out.injects[sent-1].end) {
 		sent--
 	}
-	if len(ep.flushes) > 0 || ep.closing {
-		for _, i := range out.injects[:sent] {
-			l.outboundEnded(i.seq, nil)
-		}
-	} else {
-		l.pending -= sent
-		ep.pending -= sent
+	for _, i := range out.injects[:min(sent, out.counted)] {
+		out.counted--
+		l.outboundEnded(i.seq, nil)
 	}
 	out.injects = out.injects[:copy(out.injects, out.injects[sent:])]
 

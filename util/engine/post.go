@@ -73,17 +73,9 @@ func isQuiet(flags fabric.Flags, c fabric.Counter) bool {
 	return flags&fabric.Report == 0 && (flags&(fabric.Quiet|fabric.Inject) != 0 || c != nil)
 }
 
-// audience says who hears of the success of a post that has no counter and needs
-// no room: its request, or else the channel unless it is quiet.
-func (ch *channel) audience(flags fabric.Flags, given fabric.Request) (r *request, quiet bool) {
-	if given != nil && flags&fabric.Detach == 0 {
-		return given.(*request), false
-	}
-	return nil, isQuiet(flags, nil)
-}
-
 // setCounter takes the counter of a post that has been checked, which may be nil.
 func (o *operation) setCounter(given fabric.Counter) {
+	o.plain = false
 	if isQuiet(o.flags, given) {
 		o.flags |= fabric.Quiet
 	}
@@ -170,7 +162,7 @@ func (o *operation) detach() {
 // needsRoom reports whether a parked operation waits for room, and not just its turn.
 func (o *operation) needsRoom() bool { return o.flags&fabric.Detach != 0 }
 
-func (ch *channel) recvQueueFull() bool { return ch.recvs >= ch.ep.cfg.RecvQueue || !ch.parked.Empty() }
+func (ch *channel) recvQueueFull() bool { return ch.recvs >= ch.recvLimit || !ch.parked.Empty() }
 
 func (ch *channel) refuseRecv(flags fabric.Flags) error {
 	if !ch.recvQueueFull() {
@@ -197,7 +189,7 @@ func (ch *channel) recvRoomMade() {
 
 func (ch *channel) unpark() {
 	for o := ch.parked.First(); o != nil; o = ch.parked.First() {
-		if o.needsRoom() && ch.recvs >= ch.ep.cfg.RecvQueue {
+		if o.needsRoom() && ch.recvs >= ch.recvLimit {
 			return
 		}
 		o.leaveLists()

@@ -19,41 +19,62 @@ const recvFlags = postFlags | fabric.Untagged | fabric.Multi
 
 // Recv is written twice, since a promoted method would copy the RecvOp once more.
 
-func (ep *endpoint) Recv(buf []byte, r fabric.RecvOp) error {
-	ep.loop.Lock()
-	err := ep.recv(buf, &r)
-	ep.loop.Unlock()
-	return err
-}
-
-func (ch *openChannel) Recv(buf []byte, r fabric.RecvOp) error {
-	ch.loop.Lock()
-	err := ch.recv(buf, &r)
-	ch.loop.Unlock()
-	return err
-}
+func (ep *endpoint) Recv(buf []byte, r fabric.RecvOp) error    { return ep.recv(buf, &r) }
+func (ch *openChannel) Recv(buf []byte, r fabric.RecvOp) error { return ch.recv(buf, &r) }
 
 func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
+	ch.loop.Lock()
 	ep := ch.ep
-	plain := uint64(r.Flags)|uint64(len(r.Rest))|uint64(r.Claimed) == 0 && r.Counter == nil && ch.takes(r.Request)
-	if !plain || r.From != fabric.AnyPeer && ep.knownPeer(r.From) == nil {
-		if err := ch.checkRecv(buf, r); err != nil {
-			return refusal(fabric.OpRecv, r.From, err)
-		}
+	req, _ := r.Request.(*request)
+	// A plain receive that has room needs no other check, and only the first fields
+	// of its operation.
+	if uint64(r.Flags)|uint64(len(r.Rest))|uint64(r.Claimed) != 0 || r.Counter != nil || ch.closed || !ch.parked.Empty() ||
+		r.Request == nil && (ch.recvs >= ch.recvLimit || ch.crowded(ch.recvCQ, false)) ||
+		r.Request != nil && (req == nil || req.ch != ch) ||
+		r.From != fabric.AnyPeer && ep.linkOf(r.From) == nil || ep.spareOps.Empty() {
+		err := ch.checkAndRecv(buf, r)
+		ch.loop.Unlock()
+		return err
+	}
+	o := ep.spareOps.Get()
+	o.begin(ch, fabric.OpRecv, r.From, r.Context)
+	o.flags, o.tag, o.ignore, o.hasRoom, o.plain = 0, r.Tag, r.Ignore, req == nil, true
+	o.setBuffer(buf)
+	if req == nil {
+		ch.recvs++
+	} else {
+		req.add(o)
+	}
+	ch.space.tagged.matchOrPost(o)
+	ch.loop.Unlock()
+	return nil
+}
+
+// matchOrPost gives a receive the oldest message that waits for it, or posts it.
+func (q *matchQueue) matchOrPost(o *operation) {
+	if m := q.Messages.Find(o.pattern()); m != nil {
+		o.ch.ep.deliver(m, o)
+	} else {
+		o.state = opPosted
+		o.place = q.Receives.Post(o.pattern(), o)
+	}
+}
+
+// checkAndRecv takes any receive as far as matchOrPost.
+func (ch *channel) checkAndRecv(buf []byte, r *fabric.RecvOp) error {
+	if err := ch.checkRecv(buf, r); err != nil {
+		return refusal(fabric.OpRecv, r.From, err)
 	}
 	if r.Request == nil && (ch.recvQueueFull() || ch.crowded(ch.recvCQ, isQuiet(r.Flags, r.Counter))) {
 		return ch.refuseRecv(r.Flags)
 	}
-
 	o := ch.newOperation(fabric.OpRecv, r.From, r.Context, r.Flags)
 	o.tag, o.ignore = r.Tag, r.Ignore
-	o.add(buf)
-	if !plain {
-		o.addAll(r.Rest)
-		o.setCounter(r.Counter)
-		if r.Flags&fabric.Multi != 0 {
-			o.more().minFree = max(r.MinFree, 1)
-		}
+	o.setBuffer(buf)
+	o.addBuffers(r.Rest)
+	o.setCounter(r.Counter)
+	if r.Flags&fabric.Multi != 0 {
+		o.more().minFree = max(r.MinFree, 1)
 	}
 	if r.Request != nil {
 		r.Request.(*request).add(o)
@@ -61,8 +82,8 @@ func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
 	switch {
 	case r.Claimed != 0:
 		o.takeRoom(&ch.recvs)
-		ep.deliver(ep.claimed[r.Claimed], o)
-	case !ch.parked.Empty() || r.Flags&fabric.Detach != 0 && ch.recvQueueFull():
+		ch.ep.deliver(ch.ep.claimed[r.Claimed], o)
+	case !ch.parked.Empty() || o.needsRoom() && ch.recvQueueFull():
 		o.enter(&ch.parked, opParked)
 	default:
 		ch.startRecv(o)
@@ -96,27 +117,19 @@ func (o *operation) pattern() match.Pattern {
 	return match.Pattern{Tag: o.tag, Ignore: o.ignore, From: o.peer}
 }
 
-// startRecv gives a receive the oldest message that waits for it, or posts it.
+// startRecv takes a receive that has room. If that names a peer and is still posted
+// afterwards, it makes the link whose loss would end it.
 func (ch *channel) startRecv(o *operation) {
 	o.takeRoom(&ch.recvs)
-	q, from := ch.space.queue(o.flags&fabric.Untagged != 0), o.peer
+	ep, q, seq := ch.ep, ch.space.queue(o.flags&fabric.Untagged != 0), o.seq
 	if o.flags&fabric.Multi != 0 {
-		if !ch.ep.postMulti(q, o) {
-			return
-		}
-	} else if m := q.Messages.Find(o.pattern()); m != nil {
-		ch.ep.deliver(m, o)
-		return
+		ep.postMulti(q, o)
 	} else {
-		o.state, o.place = opPosted, q.Receives.Post(o.pattern(), o)
+		q.matchOrPost(o)
 	}
-	if from != fabric.AnyPeer && ch.ep.linkOf(from) == nil {
-		ch.ep.watchSender(o)
+	if o.seq != seq || o.state != opPosted || o.peer == fabric.AnyPeer {
+		return
 	}
-}
-
-// watchSender makes the link whose loss would end a receive from one peer.
-func (ep *endpoint) watchSender(o *operation) {
 	if p := ep.peer(o.peer); p != nil {
 		ep.linkTo(p)
 	} else {
@@ -221,73 +234,96 @@ func (l *link) onControl(h wire.Header, body []byte) {
 // what it used.
 func (l *link) onEager(h wire.Header, data []byte) []byte {
 	f, size := l.flow(h.Channel()), h.Length()
-	if !f.account.Affords(credit.Bytes, credit.Cost(size)) {
-		l.violate("a message beyond its credit")
-		return nil
-	}
 	if n := h.PiggybackCredit(); n != 0 {
 		f.earn(n, 0)
 	}
-	switch o := f.matchReceive(h, size); {
-	case o == nil:
-		l.expectPooled(h)
-	case len(data) < size:
-		o.link = l
-		o.enter(&l.active, opArriving)
-		l.expect(h, o, min(size, o.room))
-	default:
-		if len(o.pieces) == 1 && size <= o.room {
-			short.Copy(o.pieces[0], data[:size])
-			o.moved = size
-		} else {
-			o.link = l // for the error, if it is truncated
-			o.fill(data[:size])
-		}
-		o.complete(nil)
-		f.eagerEnded(h, wire.OK)
-		return data[size:]
+	var o *operation
+	if !h.Has(wire.Untagged) {
+		o = f.space.tagged.Receives.TakeOldest(h.Tag(), l.from)
 	}
-	return data
+	if o == nil {
+		o = f.takeReceive(h, size)
+	}
+	if o == nil || size > len(data) || size > o.room || !o.plain {
+		return f.spreadEager(h, data, o)
+	}
+	// It takes no memory, so its credit need not be checked.
+	o.matched(h, l.from, size)
+	o.moved = size
+	short.Copy(o.only[0], data[:size])
+	o.complete(nil)
+	if f.account.Owe(credit.Cost(size)) || h.Has(wire.Ack) {
+		f.answerEager(h, wire.OK)
+	}
+	return data[size:]
 }
 
-// matchReceive takes the receive that a message goes to, or returns nil.
-func (f *flow) matchReceive(h wire.Header, size int) (o *operation) {
-	from := f.link.from
+// takeReceive removes and returns the receive that a message goes to, or nil.
+func (f *flow) takeReceive(h wire.Header, size int) *operation {
 	if h.Has(wire.Untagged) {
-		o = f.matchUntagged(h.Tag(), size)
-	} else {
-		o = f.space.tagged.Receives.Take(h.Tag(), from)
+		return f.takeUntagged(h.Tag(), size)
 	}
-	if o != nil {
-		o.unindex()
-		o.state, o.peer, o.tag, o.data, o.size, o.hasData = opMatched, from, h.Tag(), h.Data(), size, h.Has(wire.WithData)
-	}
-	return o
+	return f.space.tagged.Receives.Take(h.Tag(), f.link.from)
 }
 
-// eagerEnded follows an eager message that was not stored.
-func (f *flow) eagerEnded(h wire.Header, s wire.Status) {
-	f.account.RefundBytes(credit.Cost(h.Length()))
+// matched gives a receive the description of its message.
+func (o *operation) matched(h wire.Header, from fabric.Peer, size int) {
+	o.state, o.peer, o.tag, o.data, o.size, o.hasData = opMatched, from, h.Tag(), h.Data(), size, h.Has(wire.WithData)
+}
+
+// bind is matched for a receive that goes on to need its link.
+func (o *operation) bind(h wire.Header, l *link, size int) {
+	o.unindex()
+	o.matched(h, l.from, size)
+	o.useLink(l)
+	o.moved = 0
+}
+
+// answerEager sends what the peer is owed for an eager message that was not stored.
+func (f *flow) answerEager(h wire.Header, s wire.Status) {
+	f.account.Repay()
 	if h.Has(wire.Ack) {
 		f.link.reply(wire.Done(h.ID(), s))
 	}
 }
 
-// The rest is for a payload that does not come in one piece with its header, or
-// that has no receive.
+// The rest is for a payload that one copy cannot put in its place: it has no
+// receive, or it or its buffer is in pieces.
+
+func (f *flow) spreadEager(h wire.Header, data []byte, o *operation) []byte {
+	l, size := f.link, h.Length()
+	if o != nil {
+		o.bind(h, l, size)
+		o.enter(&l.active, opArriving)
+	}
+	switch {
+	case !f.account.Affords(credit.Bytes, credit.Cost(size)):
+		l.violate("a message beyond its credit")
+	case o != nil:
+		l.expect(h, o, min(size, o.room))
+	default:
+		l.expectPooled(h)
+	}
+	return data
+}
+
+func (f *flow) eagerEnded(h wire.Header, s wire.Status) {
+	f.account.Owe(credit.Cost(h.Length()))
+	f.answerEager(h, s)
+}
 
 // expect sends the first keep bytes of a frame's payload to the buffers of o.
 func (l *link) expect(h wire.Header, o *operation, keep int) {
 	l.in.Expect(h)
 	l.in.op, l.in.keep = o, keep
-}
-
-func (l *link) expectPooled(h wire.Header) {
-	l.in.Expect(h)
-	l.in.pooled, l.in.keep = l.loop.Buffers.Get(h.Length()), h.Length()
 	if h.Length() == 0 {
 		l.onPayloadEnd()
 	}
+}
+
+func (l *link) expectPooled(h wire.Header) {
+	l.in.pooled = l.loop.Buffers.Get(h.Length())
+	l.expect(h, nil, h.Length())
 }
 
 // place returns where the next bytes go, or nil if they are not payload to keep.

@@ -76,7 +76,8 @@ func (l *link) onAnnounce(h wire.Header, body []byte) {
 		l.violate("an announcement beyond its credit")
 		return
 	}
-	if o := f.matchReceive(h, size); o != nil {
+	if o := f.takeReceive(h, size); o != nil {
+		o.bind(h, l, size)
 		l.retrieve(o, h.ID(), key)
 	} else if l.ep.closing {
 		l.reply(wire.Done(h.ID(), wire.Dropped))
@@ -93,7 +94,7 @@ func (l *link) onAnnounce(h wire.Header, body []byte) {
 
 // retrieve gets the payload of an announced message that o has matched.
 func (l *link) retrieve(o *operation, remote uint64, key []byte) {
-	o.link, o.remote, o.want = l, remote, min(o.size, o.room)
+	o.remote, o.want = remote, min(o.size, o.room)
 	switch {
 	case o.want == 0:
 		l.retrieved(o)

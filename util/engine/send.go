@@ -21,32 +21,28 @@ const (
 
 // Send is written twice, since a promoted method would copy the SendOp once more.
 
-func (ep *endpoint) Send(buf []byte, s fabric.SendOp) error {
-	ep.loop.Lock()
-	err := ep.send(buf, &s)
-	ep.loop.Unlock()
-	return err
-}
+func (ep *endpoint) Send(buf []byte, s fabric.SendOp) error    { return ep.send(buf, &s) }
+func (ch *openChannel) Send(buf []byte, s fabric.SendOp) error { return ch.send(buf, &s) }
 
-func (ch *openChannel) Send(buf []byte, s fabric.SendOp) error {
+func (ch *channel) send(buf []byte, s *fabric.SendOp) (err error) {
 	ch.loop.Lock()
-	err := ch.send(buf, &s)
+	req, _ := s.Request.(*request)
+	l := ch.ep.linkOf(s.To)
+	if s.Flags&^fabric.Inject != 0 || len(buf) > maxInject || len(s.Rest) != 0 || s.Counter != nil || ch.closed ||
+		s.Request != nil && (req == nil || req.ch != ch) {
+		err = ch.checkSend(buf, s)
+		if err != nil || s.Flags&^shortcutFlags != 0 || len(s.Rest) != 0 || s.Counter != nil {
+			l = nil
+		}
+		if s.Flags&fabric.Detach != 0 {
+			req = nil // if it leaves now, it had room
+		}
+	}
+	if (l == nil || !l.trySend(ch, buf, s, req)) && err == nil {
+		err = ch.queueSend(buf, s)
+	}
 	ch.loop.Unlock()
 	return err
-}
-
-func (ch *channel) send(buf []byte, s *fabric.SendOp) error {
-	mayShortcut := true
-	if s.Flags&^fabric.Inject != 0 || len(buf) > maxInject || len(s.Rest) != 0 || s.Counter != nil || !ch.takes(s.Request) {
-		if err := ch.checkSend(buf, s); err != nil {
-			return refusal(fabric.OpSend, s.To, err)
-		}
-		mayShortcut = s.Flags&^shortcutFlags == 0 && len(s.Rest) == 0 && s.Counter == nil
-	}
-	if l := ch.ep.linkOf(s.To); l != nil && mayShortcut && l.flow(ch.number).trySend(ch, buf, s) {
-		return nil
-	}
-	return ch.queueSend(buf, s)
 }
 
 func sendPost(buf []byte, s *fabric.SendOp) *post {
@@ -54,46 +50,57 @@ func sendPost(buf []byte, s *fabric.SendOp) *post {
 }
 
 func (ch *channel) checkSend(buf []byte, s *fabric.SendOp) error {
-	if err := checkUntagged(s.Flags, s.Tag); err != nil {
-		return err
+	err := checkUntagged(s.Flags, s.Tag)
+	if err == nil {
+		err = ch.check(sendPost(buf, s), sendFlags)
 	}
-	return ch.check(sendPost(buf, s), sendFlags)
+	if err != nil {
+		return refusal(fabric.OpSend, s.To, err)
+	}
+	return nil
 }
 
 // trySend is the shortcut. It sends a small message that has credit and nothing
 // ahead of it, or adds a small inject to a burst. It reports false if it did neither.
-func (f *flow) trySend(ch *channel, buf []byte, s *fabric.SendOp) bool {
-	l, cost := f.link, credit.Cost(len(buf))
-	out := &l.out
+func (l *link) trySend(ch *channel, buf []byte, s *fabric.SendOp, req *request) bool {
+	out, f, cost := &l.out, l.flow(ch.number), credit.Cost(len(buf))
 	if len(buf) > out.shortcutLimit || !f.credit.Has(credit.Bytes, cost) || f.pending != 0 && f.backedUp() {
 		return false
 	}
-	req, quiet := ch.audience(s.Flags, s.Request)
 	piggyback := f.account.Piggyback()
 	h := wire.Eager(messageFlags(s.Flags), f.number, len(buf), s.Tag, s.Data, uint64(piggyback))
 
-	switch {
-	case quiet && s.Flags&fabric.Inject != 0 && len(buf) <= gatherSize && (out.Deferred() || out.burst.Follows(l.loop.Polls())):
-		l.loop.DeferFlush(&out.Output)
-		frame := out.Reserve(wire.HeaderSize + len(buf))
+	if s.Flags&(fabric.Inject|fabric.Report) == fabric.Inject && req == nil && len(buf) <= gatherSize &&
+		(out.Deferred() || out.burst.Follows(l.loop.Polls())) {
+		if !out.Deferred() || !out.Fits(wire.HeaderSize+len(buf)) || len(out.injects) == cap(out.injects) {
+			l.prepareBurst(wire.HeaderSize + len(buf))
+		}
+		frame := out.Extend(wire.HeaderSize + len(buf))
 		h.Put(frame)
-		l.noteInject(ch, s, len(buf))
-		short.Copy(frame[wire.HeaderSize:], buf)
+		out.noteInject(ch, s, len(buf))
 		if out.burst.Enough(out.Len()) {
 			l.loop.FlushSoon(&out.Output)
 		}
-	case out.Len() > 0 || out.burst.Costly() && l.InBurst() || req == nil && !quiet && ch.sendCQ.full():
-		return false
-	case !l.sendNow(h, buf):
-		return false
-	case !quiet:
-		c := ch.completion(req, ch.sendCQ, nil)
-		c.Context, c.Peer, c.Tag, c.Data = s.Context, s.To, s.Tag, s.Data
-		c.Len, c.Size, c.Offset, c.Op, c.HasData = len(buf), len(buf), 0, fabric.OpSend, false
+		short.Copy(frame[wire.HeaderSize:], buf)
+	} else {
+		reported := req != nil || s.Flags&(fabric.Quiet|fabric.Inject) == 0 || s.Flags&fabric.Report != 0
+		if out.Len() > 0 || out.burst.Costly() && l.InBurst() || reported && req == nil && ch.sendCQ.full() {
+			return false
+		}
+		if first, a, b, c := h.Words(); l.via.framer != nil && l.via.framer.SendFrame(first, a, b, c, buf) {
+			out.burst.Sent(l.loop.Polls())
+		} else if !l.sendNow(h, buf) {
+			return false
+		}
+		if reported {
+			c := ch.completion(req, ch.sendCQ, nil)
+			c.Context, c.Peer, c.Tag, c.Data = s.Context, s.To, s.Tag, s.Data
+			c.Len, c.Size, c.Offset, c.Op, c.HasData = len(buf), len(buf), 0, fabric.OpSend, false
+		}
 	}
 	f.credit.Spend(credit.Bytes, cost)
 	f.account.Paid(piggyback)
-	ch.ep.countSend(len(buf))
+	l.ep.countSend(len(buf))
 	return true
 }
 
@@ -101,10 +108,6 @@ func (f *flow) trySend(ch *channel, buf []byte, s *fabric.SendOp) bool {
 // only a part, the same frame must be queued next.
 func (l *link) sendNow(h wire.Header, payload []byte) bool {
 	out := &l.out
-	if first, a, b, c := h.Words(); l.via.framer != nil && l.via.framer.SendFrame(first, a, b, c, payload) {
-		out.burst.Sent(l.loop.Polls())
-		return true
-	}
 	lone := &l.ep.lone
 	h.Put(lone.frame[:])
 	pieces := append(lone.pieces[:0], lone.frame[:wire.HeaderSize])
@@ -167,12 +170,7 @@ func (ep *endpoint) countSend(size int) {
 }
 
 // messageFlags are the flags of a send that its receiver needs.
-func messageFlags(flags fabric.Flags) (onWire wire.Flags) {
-	if flags&fabric.Untagged != 0 {
-		onWire |= wire.Untagged
-	}
-	if flags&fabric.WithData != 0 {
-		onWire |= wire.WithData
-	}
-	return onWire
+func messageFlags(flags fabric.Flags) wire.Flags {
+	untagged, withData := flags&fabric.Untagged/fabric.Untagged, flags&fabric.WithData/fabric.WithData // each 0 or 1
+	return wire.Flags(untagged)*wire.Untagged | wire.Flags(withData)*wire.WithData
 }

@@ -27,13 +27,14 @@ func (l *link) serve(h wire.Header, length int, rights fabric.Access) *operation
 	}
 	l.accesses.serving++
 	o := ep.newOperation(0, l.from, 0, 0)
-	o.ch, o.link, o.remote, o.want = nil, l, h.ID(), length
+	o.useLink(l)
+	o.ch, o.remote, o.want = nil, h.ID(), length
 	x := o.more()
 	x.offset, x.status, x.region = h.Offset(), wire.BadKey, ep.dom.regions.Pin(h.Key(), ep.scope)
 	if x.region != nil {
 		var bytes []byte
 		bytes, x.status = x.region.Slice(h.Offset(), length, rights)
-		o.add(bytes)
+		o.setBuffer(bytes)
 	}
 	return o
 }

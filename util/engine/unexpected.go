@@ -41,8 +41,8 @@ func (m *message) cost() (credit.Kind, int) {
 // onUnexpected ends an eager frame that had no receive when it began.
 func (f *flow) onUnexpected(h wire.Header, payload []byte) {
 	l := f.link
-	if o := f.matchReceive(h, len(payload)); o != nil {
-		o.link = l
+	if o := f.takeReceive(h, len(payload)); o != nil {
+		o.bind(h, l, len(payload))
 		o.fill(payload)
 		o.complete(nil)
 		f.eagerEnded(h, wire.OK)
@@ -86,8 +86,7 @@ func (ep *endpoint) newMessage() *message {
 // deliver gives a stored message to a receive.
 func (ep *endpoint) deliver(m *message, o *operation) {
 	l, h := m.flow.link, m.header
-	o.state, o.link, o.peer, o.size = opMatched, l, l.from, m.size
-	o.tag, o.data, o.hasData = h.Tag(), h.Data(), h.Has(wire.WithData)
+	o.bind(h, l, m.size)
 	switch {
 	case !m.announced():
 		o.fill(m.payload)

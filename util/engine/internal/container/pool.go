@@ -10,6 +10,9 @@ type Pool[T any] struct {
 	free []*T
 }
 
+// Empty reports whether Get would return nil.
+func (p *Pool[T]) Empty() bool { return len(p.free) == 0 }
+
 // Get returns a record as it was put, or nil if there is none.
 func (p *Pool[T]) Get() *T {
 	last := len(p.free) - 1
@@ -35,7 +38,7 @@ const (
 )
 
 // BufferSize is the memory that a buffer of n bytes takes.
-func BufferSize(n int) int { return 1 << bits.Len(uint(max(n, smallestBuffer)-1)) }
+func BufferSize(n int) int { return 1 << (bits.Len(uint(max(n-1, 0)|(smallestBuffer-1))) & 63) }
 
 // Buffers recycles byte slices, by powers of two.
 type Buffers struct {

@@ -34,7 +34,7 @@ func (b *Budget) release(k Kind) {
 		b.used[k] += n
 		r.withhold(k, -n)
 		r.owed[k] += n
-		r.repay()
+		r.Repay()
 	}
 }
 
@@ -69,18 +69,17 @@ func (r *Receiver) Affords(k Kind, cost int) bool {
 	return cost+r.owed[k]+r.withheld[k] <= r.grant[k]
 }
 
-// RefundBytes gives back the credit of an eager message that needs no memory.
-func (r *Receiver) RefundBytes(cost int) {
+// Owe frees the credit of an eager message that needs no memory, and reports
+// whether it is time to Repay.
+func (r *Receiver) Owe(cost int) (due bool) {
 	r.owed[Bytes] += cost
-	if 2*r.owed[Bytes] >= r.grant[Bytes] {
-		r.repay()
-	}
+	return 2*r.owed[Bytes] >= r.grant[Bytes]
 }
 
 // RefundSlot gives back the credit of an announcement that needs no memory.
 func (r *Receiver) RefundSlot() {
 	r.owed[Slots]++
-	r.repay()
+	r.Repay()
 }
 
 // Keep charges a message that has been stored.
@@ -93,7 +92,7 @@ func (r *Receiver) Keep(k Kind, cost int) {
 	} else {
 		r.withhold(k, cost)
 	}
-	r.repay()
+	r.Repay()
 }
 
 // Free undoes Keep.
@@ -104,7 +103,7 @@ func (r *Receiver) Free(k Kind, cost int) {
 	b.used[k] -= cost - own
 	r.withhold(k, -own)
 	r.owed[k] += own
-	r.repay()
+	r.Repay()
 	b.release(k)
 }
 
@@ -126,9 +125,9 @@ func (r *Receiver) withhold(k Kind, change int) {
 	}
 }
 
-// repay sends credit if the sender might be waiting for it. Less than that goes
+// Repay sends credit if the sender might be waiting for it. Less than that goes
 // with the next eager message.
-func (r *Receiver) repay() {
+func (r *Receiver) Repay() {
 	full := r.withheld[Bytes] > 0
 	bytesDue := 2*r.owed[Bytes] >= r.grant[Bytes]
 	slotsDue := r.owed[Slots] > 0 && 2*(r.owed[Slots]+r.withheld[Slots]) >= r.grant[Slots]

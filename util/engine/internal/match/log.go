@@ -16,8 +16,9 @@ type Place uint64
 // a gap, so that positions stay good for the indexes until the log is compacted.
 type log[T any] struct {
 	entries []entry[T]
-	head    int // the position of the oldest element
+	head    int // no element is before this position
 	live    int
+	few     int // with no more elements than this, the log has too much room
 	last    Place
 	indexes []index
 	covered int // no index knows a position from here on
@@ -40,7 +41,7 @@ func (l *log[T]) add(p Pattern, v *T) Place {
 	n := len(l.entries)
 	if n == cap(l.entries) {
 		l.compact()
-		n = l.live
+		return l.add(p, v)
 	}
 	l.live++
 	l.last++
@@ -54,23 +55,26 @@ func (l *log[T]) add(p Pattern, v *T) Place {
 func (l *log[T]) compact() {
 	old := l.entries[l.head:]
 	to := l.entries[:0]
-	if room := max(16, 2*l.live); room > cap(to) || l.oversized() {
+	if room := max(64, 2*l.live); room > cap(to) || l.oversized() {
 		to = make([]entry[T], 0, room)
 		l.indexes = nil
 	}
-	for _, e := range old {
-		if e.value != nil {
-			to = append(to, e)
+	for i := 0; len(to) < l.live; i++ {
+		if old[i].value != nil {
+			to = append(to, old[i])
 		}
 	}
-	clear(to[len(to):cap(to)])
-	l.entries, l.head = to, 0
+	if cap(to) == cap(l.entries) && len(to) > 0 {
+		clear(l.entries[len(to):]) // or the old copies would keep their values alive
+	}
+	l.entries, l.head, l.few = to, 0, 0
+	if cap(to) > container.Kept {
+		l.few = cap(to) / 8
+	}
 	l.forgetPositions()
 }
 
-func (l *log[T]) oversized() bool {
-	return cap(l.entries) > container.Kept && cap(l.entries) > 8*l.live
-}
+func (l *log[T]) oversized() bool { return l.few > 0 && l.live <= l.few }
 
 func (l *log[T]) forgetPositions() {
 	for i := range l.indexes {
@@ -90,14 +94,18 @@ func (l *log[T]) removeAt(position int) {
 		if l.covered > 0 {
 			l.forgetPositions()
 		}
-	case position == l.head:
-		for l.entries[l.head].value == nil {
-			l.head++
-		}
 	default:
+		l.skipGaps()
 		for n := len(l.entries); n > l.covered && l.entries[n-1].value == nil; n-- {
 			l.entries = l.entries[:n-1]
 		}
+	}
+}
+
+// skipGaps moves head to the oldest element, of which there must be one.
+func (l *log[T]) skipGaps() {
+	for l.entries[l.head].value == nil {
+		l.head++
 	}
 }
 

@@ -49,17 +49,24 @@ type Receives[R any] struct {
 // Post adds a receive.
 func (q *Receives[R]) Post(p Pattern, r *R) Place { return q.add(p, r) }
 
+// TakeOldest is Take if the oldest receive matches, and needs no call. It may return
+// nil where Take would not.
+func (q *Receives[R]) TakeOldest(tag uint64, from fabric.Peer) (r *R) {
+	if q.live > q.few {
+		if e := &q.entries[q.head]; e.Matches(tag, from) && e.value != nil {
+			r, e.value = e.value, nil
+			q.head++
+			q.live--
+		}
+	}
+	return r
+}
+
 // Take removes and returns the oldest receive that a message matches, or nil.
 func (q *Receives[R]) Take(tag uint64, from fabric.Peer) *R {
-	if q.live == 0 {
+	position := q.search(tag, from)
+	if position < 0 {
 		return nil
-	}
-	position := q.head
-	if !q.entries[position].Matches(tag, from) {
-		position = q.search(tag, from)
-		if position < 0 {
-			return nil
-		}
 	}
 	r := q.entries[position].value
 	q.removeAt(position)
@@ -68,9 +75,6 @@ func (q *Receives[R]) Take(tag uint64, from fabric.Peer) *R {
 
 // Find is Take, but leaves the receive where it is.
 func (q *Receives[R]) Find(tag uint64, from fabric.Peer) *R {
-	if q.live > 0 && q.entries[q.head].Matches(tag, from) {
-		return q.entries[q.head].value
-	}
 	if position := q.search(tag, from); position >= 0 {
 		return q.entries[position].value
 	}
@@ -78,8 +82,15 @@ func (q *Receives[R]) Find(tag uint64, from fabric.Peer) *R {
 }
 
 func (q *Receives[R]) search(tag uint64, from fabric.Peer) int {
+	if q.live == 0 {
+		return -1
+	}
+	q.skipGaps()
+	if q.entries[q.head].Matches(tag, from) {
+		return q.head
+	}
 	if len(q.entries)-q.head <= shortQueue {
-		for i := q.head; i < len(q.entries); i++ {
+		for i := q.head + 1; i < len(q.entries); i++ {
 			q.steps++
 			if e := &q.entries[i]; e.value != nil && e.Matches(tag, from) {
 				return i

@@ -52,9 +52,22 @@ func (b *Buffer) Idle() bool { return len(b.chunks) == 0 }
 
 // Reserve queues n bytes, at most ChunkSize, and returns them to be filled in.
 func (b *Buffer) Reserve(n int) []byte {
-	if cap(b.tail)-len(b.tail) < n {
+	b.MakeRoom(n)
+	return b.Extend(n)
+}
+
+// Fits reports whether MakeRoom has nothing to do.
+func (b *Buffer) Fits(n int) bool { return n <= cap(b.tail)-len(b.tail) }
+
+// MakeRoom is the first half of Reserve.
+func (b *Buffer) MakeRoom(n int) {
+	if !b.Fits(n) {
 		b.nextChunk()
 	}
+}
+
+// Extend is the second half of Reserve, which needs no call.
+func (b *Buffer) Extend(n int) []byte {
 	start := len(b.tail)
 	b.tail = b.tail[:start+n]
 	b.queued += Position(n)
