@@ -44,6 +44,7 @@ type channel struct {
 	space          *space
 	sendCQ, recvCQ *queue // nil if it has a handler
 	handler        func(fabric.Completion)
+	recent         *flow // of the last send
 	number         uint16
 	closed         bool
 	reportLoss     bool

@@ -15,6 +15,7 @@ import (
 // and skip any that need not hold them.
 type flow struct {
 	link    *link
+	to      fabric.Peer // the peer's handle; AnyPeer once the link is gone
 	space   *space
 	number  uint16
 	pending int // operations that have not ended

@@ -90,7 +90,7 @@ func (l *link) flow(number uint16) *flow {
 func (l *link) otherFlow(number uint16) *flow {
 	i, found := slices.BinarySearchFunc(l.flows, number, func(f *flow, n uint16) int { return int(f.number) - int(n) })
 	if !found {
-		f := &flow{link: l, space: l.ep.spaceFor(number), number: number, credit: credit.NewSender(l.granted)}
+		f := &flow{link: l, to: l.from, space: l.ep.spaceFor(number), number: number, credit: credit.NewSender(l.granted)}
 		f.account.Init(&l.ep.budget, f)
 		l.flows = slices.Insert(l.flows, i, f)
 	}
@@ -196,6 +196,7 @@ func (l *link) teardown() {
 	l.out.Buffer, l.out.injects, l.out.counted, l.conn, l.via = sendbuf.Buffer{}, nil, 0, nil, carrier{label: l.via.label}
 
 	for _, f := range l.flows {
+		f.to = fabric.AnyPeer
 		f.account.Abandon()
 	}
 	l.dropAnnouncements()

@@ -50,7 +50,6 @@ const (
 type operation struct {
 	state   opState
 	kind    fabric.Op
-	hasData bool
 	hasRoom bool         // it counts against its send or receive queue
 	plain   bool         // it is a receive that has needed nothing after these first fields
 	flags   fabric.Flags // with Quiet if success has no completion
@@ -61,6 +60,7 @@ type operation struct {
 	peer              fabric.Peer // whom it names and, once a receive has matched, who sent
 	tag, ignore, data uint64
 	size              int // the length of the message
+	hasData           bool
 	place             match.Place
 	inRequest         container.Node[operation]
 	buffers
@@ -120,14 +120,15 @@ func (ch *channel) newOperation(kind fabric.Op, peer fabric.Peer, context uint64
 	if o == nil {
 		o = makeOperation()
 	}
-	o.begin(ch, kind, peer, context)
+	o.begin(ch, peer, context)
+	o.kind = kind
 	o.flags, o.tag, o.data, o.size, o.moved, o.hasData, o.hasRoom, o.plain = flags, 0, 0, 0, 0, false, false, false
 	return o
 }
 
-func (o *operation) begin(ch *channel, kind fabric.Op, peer fabric.Peer, context uint64) {
+func (o *operation) begin(ch *channel, peer fabric.Peer, context uint64) {
 	ch.ep.seq++
-	o.ch, o.kind, o.peer, o.context, o.seq = ch, kind, peer, context, ch.ep.seq
+	o.ch, o.peer, o.context, o.seq = ch, peer, context, ch.ep.seq
 }
 
 //go:noinline
@@ -176,39 +177,24 @@ func (o *operation) wireID() uint64 {
 // complete is the only way out for an operation of the caller's. It goes to a
 // request, or to a counter and to the CQ or the handler.
 func (o *operation) complete(err error) {
-	ch, q := o.ch, o.ch.recvCQ
+	ch := o.ch
 	ch.loop.AssertLocked()
 	if !o.plain || err != nil {
-		q, err = o.conclude(err)
-	} else {
-		ch.ep.countRecv(o.moved)
-	}
-
-	if o.flags&fabric.Quiet == 0 || err != nil || o.request != nil {
-		var c *fabric.Completion
-		if o.request == nil && err == nil && q.takesQuietly() {
-			c = q.done.PushIntoRoom()
-		} else {
-			c = ch.completion(o.request, q, err)
-		}
-		c.Context, c.Peer, c.Tag, c.Data, c.Len, c.Size = o.context, o.peer, o.tag, o.data, o.moved, o.size
-		c.Offset, c.Op, c.HasData, c.Err = 0, o.kind, o.hasData, err
-		if o.hasExtra && o.extra.parent != nil {
-			c.Offset = int(o.extra.offset)
-			o.extra.parent.partEnded()
-		}
-	}
-	if o.request != nil {
-		o.request.remove(o)
-	}
-
-	if !o.plain {
+		err = o.conclude(err)
 		if o.flow != nil {
 			o.flow.ended(o, err)
 			return
 		}
 		ch.ep.reset(o)
+	} else {
+		ch.ep.countRecv(o.moved)
+		if q := ch.recvCQ; o.request == nil && q.takesQuietly() {
+			o.describe(q.done.PushIntoRoom(), nil)
+		} else {
+			o.report(q, nil)
+		}
 	}
+
 	if o.hasRoom {
 		ch.recvs--
 	}
@@ -219,9 +205,26 @@ func (o *operation) complete(err error) {
 	}
 }
 
-// conclude settles the lengths and counts of an operation that is ending. It returns
-// the queue and the error for its completion.
-func (o *operation) conclude(err error) (*queue, error) {
+func (o *operation) describe(c *fabric.Completion, err error) {
+	c.Context, c.Peer, c.Tag, c.Data, c.Len, c.Size = o.context, o.peer, o.tag, o.data, o.moved, o.size
+	c.Offset, c.Op, c.HasData, c.Err = 0, o.kind, o.hasData, err
+}
+
+// report gives the completion to the operation's request, or else to the channel.
+func (o *operation) report(q *queue, err error) {
+	c := o.ch.completion(o.request, q, err)
+	o.describe(c, err)
+	if o.request != nil {
+		o.request.remove(o)
+	} else if o.hasExtra && o.extra.parent != nil {
+		c.Offset = int(o.extra.offset)
+		o.extra.parent.partEnded()
+	}
+}
+
+// conclude counts and reports an operation that is more than a plain receive, or has
+// failed. It returns the error of its completion.
+func (o *operation) conclude(err error) error {
 	q := o.ch.recvCQ
 	switch {
 	case o.flow != nil:
@@ -240,7 +243,10 @@ func (o *operation) conclude(err error) (*queue, error) {
 	if o.counter != nil && o.request == nil {
 		o.counter.count(err)
 	}
-	return q, err
+	if o.flags&fabric.Quiet == 0 || err != nil || o.request != nil {
+		o.report(q, err)
+	}
+	return err
 }
 
 func (ep *endpoint) countRecv(size int) {

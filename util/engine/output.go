@@ -45,11 +45,11 @@ type inject struct {
 	end                sendbuf.Position
 }
 
-func (out *output) noteInject(ch *channel, s *fabric.SendOp, size int) {
+func (out *output) noteInject(ch *channel, h wire.Header, context uint64) {
 	n := len(out.injects)
 	out.injects = out.injects[:n+1]
 	i := &out.injects[n]
-	i.ch, i.context, i.tag, i.data, i.size, i.end = ch, s.Context, s.Tag, s.Data, size, out.End()
+	i.ch, i.context, i.tag, i.data, i.size, i.end = ch, context, h.Tag(), h.Data(), h.Length(), out.End()
 }
 
 // prepareBurst leaves the output for the next poll, and makes room in it for an

@@ -25,13 +25,10 @@ type post struct {
 	rest    [][]byte
 }
 
-// takes reports whether the channel is open, and a post's request is its own or nil.
-func (ch *channel) takes(given fabric.Request) bool {
-	if given == nil {
-		return !ch.closed
-	}
+// owns reports whether a request is one of the channel's.
+func (ch *channel) owns(given fabric.Request) bool {
 	r, ok := given.(*request)
-	return ok && r.ch == ch && !ch.closed
+	return ok && r.ch == ch
 }
 
 // check finds the faults of the caller's that any kind of post can have.
@@ -51,7 +48,7 @@ func (ch *channel) check(p *post, allowed fabric.Flags) error {
 		return invalid("the list has %d pieces; the limit is %d", len(p.rest)+1, maxPieces)
 	case p.flags&fabric.Inject != 0 && size > maxInject:
 		return invalid("an inject of %d bytes; the limit is %d", size, maxInject)
-	case !ch.takes(p.request):
+	case p.request != nil && !ch.owns(p.request):
 		return invalid("the Request is not from this channel")
 	case detach && (p.request == nil || ch.handler == nil):
 		return invalid("Detach needs a Request, and a channel from OpenChannel")

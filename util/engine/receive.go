@@ -22,30 +22,40 @@ const recvFlags = postFlags | fabric.Untagged | fabric.Multi
 func (ep *endpoint) Recv(buf []byte, r fabric.RecvOp) error    { return ep.recv(buf, &r) }
 func (ch *openChannel) Recv(buf []byte, r fabric.RecvOp) error { return ch.recv(buf, &r) }
 
+// recv does the work of checkAndRecv for a plain receive that has room. That needs
+// no other check, and only the first fields of its operation.
 func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
 	ch.loop.Lock()
-	ep := ch.ep
-	req, _ := r.Request.(*request)
-	// A plain receive that has room needs no other check, and only the first fields
-	// of its operation.
+	ep, q := ch.ep, &ch.space.tagged
 	if uint64(r.Flags)|uint64(len(r.Rest))|uint64(r.Claimed) != 0 || r.Counter != nil || ch.closed || !ch.parked.Empty() ||
-		r.Request == nil && (ch.recvs >= ch.recvLimit || ch.crowded(ch.recvCQ, false)) ||
-		r.Request != nil && (req == nil || req.ch != ch) ||
 		r.From != fabric.AnyPeer && ep.linkOf(r.From) == nil || ep.spareOps.Empty() {
-		err := ch.checkAndRecv(buf, r)
-		ch.loop.Unlock()
-		return err
+		return ch.checkAndRecv(buf, r)
 	}
+	var req *request
+	if r.Request != nil {
+		if req, _ = r.Request.(*request); req == nil || req.ch != ch {
+			return ch.checkAndRecv(buf, r)
+		}
+	} else if ch.recvs >= ch.recvLimit || ch.crowded(ch.recvCQ, false) {
+		return ch.checkAndRecv(buf, r)
+	}
+
 	o := ep.spareOps.Get()
-	o.begin(ch, fabric.OpRecv, r.From, r.Context)
-	o.flags, o.tag, o.ignore, o.hasRoom, o.plain = 0, r.Tag, r.Ignore, req == nil, true
+	o.begin(ch, r.From, r.Context)
+	o.state, o.kind, o.hasRoom, o.plain, o.flags = opPosted, fabric.OpRecv, true, true, 0
+	o.tag, o.ignore = r.Tag, r.Ignore
 	o.setBuffer(buf)
 	if req == nil {
 		ch.recvs++
 	} else {
+		o.hasRoom = false
 		req.add(o)
 	}
-	ch.space.tagged.matchOrPost(o)
+	if q.Messages.Len() == 0 && !q.Receives.Full() {
+		o.place = q.Receives.AddIntoRoom(o.pattern(), o)
+	} else {
+		q.matchOrPost(o)
+	}
 	ch.loop.Unlock()
 	return nil
 }
@@ -60,8 +70,9 @@ func (q *matchQueue) matchOrPost(o *operation) {
 	}
 }
 
-// checkAndRecv takes any receive as far as matchOrPost.
+// checkAndRecv posts any receive, and releases the lock.
 func (ch *channel) checkAndRecv(buf []byte, r *fabric.RecvOp) error {
+	defer ch.loop.Unlock()
 	if err := ch.checkRecv(buf, r); err != nil {
 		return refusal(fabric.OpRecv, r.From, err)
 	}
@@ -171,38 +182,102 @@ type input struct {
 func (l *link) receive(data []byte) {
 	l.loop.AssertLocked()
 	l.in.arrivals++
-	for len(data) > 0 && l.err == nil {
-		var h wire.Header
-		if l.in.AtHeader(data) {
-			h, data = wire.Parse(data), data[wire.HeaderSize:]
-		} else if l.in.Left() > 0 {
-			data = l.absorb(data)
-			continue
-		} else {
-			var whole bool
-			if h, data, whole = l.in.Assemble(data); !whole {
+	for l.err == nil {
+		if !l.in.AtHeader(data) {
+			if len(data) == 0 {
 				return
 			}
-		}
-
-		switch {
-		case h.Channel() >= wire.MaxChannels:
-			l.violate("a channel number out of range")
-		case h.Kind() == wire.KindEager:
-			data = l.onEager(h, data)
-		case h.Kind() == wire.KindData:
-			l.onData(h)
-		case h.Kind() == wire.KindWriteData:
-			l.onWriteData(h)
-		case h.Length() > wire.MaxControl:
-			l.violate("an oversized frame")
-		case h.Length() > len(data):
-			l.expectPooled(h)
-		default:
-			l.onControl(h, data[:h.Length()])
-			data = data[h.Length():]
+			data = l.onPiece(data)
+		} else if h := wire.Parse(data); h.Kind() == wire.KindEager && h.Length() <= len(data)-wire.HeaderSize {
+			payload := data[wire.HeaderSize : wire.HeaderSize+h.Length()]
+			data = data[wire.HeaderSize+len(payload):]
+			l.onEager(h, payload)
+		} else {
+			data = l.onHeader(h, data[wire.HeaderSize:])
 		}
 	}
+}
+
+// onEager takes a small message that has come whole.
+func (l *link) onEager(h wire.Header, payload []byte) {
+	f := l.recent
+	var o *operation
+	if h.IsPlainEager(f.number) {
+		o = f.space.tagged.Receives.TakeOldest(h.Tag(), l.from)
+	}
+	if o == nil {
+		if f, o = l.matchEager(h); f == nil {
+			return
+		}
+	}
+	if o == nil || !o.plain || len(payload) > o.room {
+		f.expectEager(h, o)
+		l.absorbAll(payload)
+		return
+	}
+	// It takes no memory, so its credit need not be checked.
+	if f.account.Owe(credit.Cost(len(payload))) || h.Has(wire.Ack) {
+		f.answerEager(h, wire.OK)
+	}
+	o.matched(h, l.from, len(payload))
+	o.moved = len(payload)
+	short.Copy(o.only[0], payload)
+	o.complete(nil)
+}
+
+// matchEager takes the credit that an eager frame carries, and the receive that it
+// goes to, if any. The flow is nil if the frame is malformed.
+func (l *link) matchEager(h wire.Header) (*flow, *operation) {
+	if !l.checkChannel(h) {
+		return nil, nil
+	}
+	f := l.flow(h.Channel())
+	if n := h.PiggybackCredit(); n != 0 {
+		f.earn(n, 0)
+	}
+	return f, f.takeReceive(h, h.Length())
+}
+
+func (l *link) checkChannel(h wire.Header) bool {
+	if h.Channel() >= wire.MaxChannels {
+		l.violate("a channel number out of range")
+		return false
+	}
+	return true
+}
+
+// onPiece takes the start of data, which is part of a header or of a payload. It
+// returns the rest, as onHeader does.
+func (l *link) onPiece(data []byte) []byte {
+	if l.in.Left() > 0 {
+		return l.absorb(data)
+	}
+	if h, rest, whole := l.in.Assemble(data); whole {
+		return l.onHeader(h, rest)
+	}
+	return nil
+}
+
+// onHeader starts on any frame, and returns what it has not used of the bytes after it.
+func (l *link) onHeader(h wire.Header, data []byte) []byte {
+	switch {
+	case !l.checkChannel(h):
+	case h.Kind() == wire.KindEager:
+		f, o := l.matchEager(h)
+		f.expectEager(h, o)
+	case h.Kind() == wire.KindData:
+		l.onData(h)
+	case h.Kind() == wire.KindWriteData:
+		l.onWriteData(h)
+	case h.Length() > wire.MaxControl:
+		l.violate("an oversized frame")
+	case h.Length() > len(data):
+		l.expectPooled(h)
+	default:
+		l.onControl(h, data[:h.Length()])
+		return data[h.Length():]
+	}
+	return data
 }
 
 func (l *link) onControl(h wire.Header, body []byte) {
@@ -228,34 +303,6 @@ func (l *link) onControl(h wire.Header, body []byte) {
 	default:
 		l.violate("an unknown kind of frame")
 	}
-}
-
-// onEager starts on a message whose payload follows, and returns the bytes after
-// what it used.
-func (l *link) onEager(h wire.Header, data []byte) []byte {
-	f, size := l.flow(h.Channel()), h.Length()
-	if n := h.PiggybackCredit(); n != 0 {
-		f.earn(n, 0)
-	}
-	var o *operation
-	if !h.Has(wire.Untagged) {
-		o = f.space.tagged.Receives.TakeOldest(h.Tag(), l.from)
-	}
-	if o == nil {
-		o = f.takeReceive(h, size)
-	}
-	if o == nil || size > len(data) || size > o.room || !o.plain {
-		return f.spreadEager(h, data, o)
-	}
-	// It takes no memory, so its credit need not be checked.
-	o.matched(h, l.from, size)
-	o.moved = size
-	short.Copy(o.only[0], data[:size])
-	o.complete(nil)
-	if f.account.Owe(credit.Cost(size)) || h.Has(wire.Ack) {
-		f.answerEager(h, wire.OK)
-	}
-	return data[size:]
 }
 
 // takeReceive removes and returns the receive that a message goes to, or nil.
@@ -290,7 +337,7 @@ func (f *flow) answerEager(h wire.Header, s wire.Status) {
 // The rest is for a payload that one copy cannot put in its place: it has no
 // receive, or it or its buffer is in pieces.
 
-func (f *flow) spreadEager(h wire.Header, data []byte, o *operation) []byte {
+func (f *flow) expectEager(h wire.Header, o *operation) {
 	l, size := f.link, h.Length()
 	if o != nil {
 		o.bind(h, l, size)
@@ -304,7 +351,6 @@ func (f *flow) spreadEager(h wire.Header, data []byte, o *operation) []byte {
 	default:
 		l.expectPooled(h)
 	}
-	return data
 }
 
 func (f *flow) eagerEnded(h wire.Header, s wire.Status) {
@@ -361,6 +407,12 @@ func (l *link) absorb(data []byte) []byte {
 		l.onPayloadEnd()
 	}
 	return data[n:]
+}
+
+func (l *link) absorbAll(payload []byte) {
+	for len(payload) > 0 && l.err == nil {
+		payload = l.absorb(payload)
+	}
 }
 
 func (l *link) onPayloadEnd() {

@@ -24,25 +24,36 @@ const (
 func (ep *endpoint) Send(buf []byte, s fabric.SendOp) error    { return ep.send(buf, &s) }
 func (ch *openChannel) Send(buf []byte, s fabric.SendOp) error { return ch.send(buf, &s) }
 
-func (ch *channel) send(buf []byte, s *fabric.SendOp) (err error) {
+func (ch *channel) send(buf []byte, s *fabric.SendOp) error {
 	ch.loop.Lock()
-	req, _ := s.Request.(*request)
-	l := ch.ep.linkOf(s.To)
 	if s.Flags&^fabric.Inject != 0 || len(buf) > maxInject || len(s.Rest) != 0 || s.Counter != nil || ch.closed ||
-		s.Request != nil && (req == nil || req.ch != ch) {
-		err = ch.checkSend(buf, s)
-		if err != nil || s.Flags&^shortcutFlags != 0 || len(s.Rest) != 0 || s.Counter != nil {
-			l = nil
+		s.Request != nil && !ch.owns(s.Request) {
+		if err := ch.checkSend(buf, s); err != nil {
+			ch.loop.Unlock()
+			return err
 		}
-		if s.Flags&fabric.Detach != 0 {
-			req = nil // if it leaves now, it had room
+		if s.Flags&^shortcutFlags != 0 || len(s.Rest) != 0 || s.Counter != nil {
+			return ch.queueSend(buf, s)
 		}
 	}
-	if (l == nil || !l.trySend(ch, buf, s, req)) && err == nil {
-		err = ch.queueSend(buf, s)
+	f := ch.recent
+	if f == nil || f.to != s.To {
+		f = ch.flowTo(s.To)
+	}
+	if f == nil || !f.trySend(ch, buf, s) {
+		return ch.queueSend(buf, s)
 	}
 	ch.loop.Unlock()
-	return err
+	return nil
+}
+
+// flowTo returns the channel's flow to a peer, or nil if there is no link.
+func (ch *channel) flowTo(p fabric.Peer) *flow {
+	ch.recent = nil
+	if l := ch.ep.linkOf(p); l != nil {
+		ch.recent = l.flow(ch.number)
+	}
+	return ch.recent
 }
 
 func sendPost(buf []byte, s *fabric.SendOp) *post {
@@ -62,41 +73,21 @@ func (ch *channel) checkSend(buf []byte, s *fabric.SendOp) error {
 
 // trySend is the shortcut. It sends a small message that has credit and nothing
 // ahead of it, or adds a small inject to a burst. It reports false if it did neither.
-func (l *link) trySend(ch *channel, buf []byte, s *fabric.SendOp, req *request) bool {
-	out, f, cost := &l.out, l.flow(ch.number), credit.Cost(len(buf))
+func (f *flow) trySend(ch *channel, buf []byte, s *fabric.SendOp) bool {
+	l, cost, piggyback := f.link, credit.Cost(len(buf)), f.account.Piggyback()
+	out := &l.out
 	if len(buf) > out.shortcutLimit || !f.credit.Has(credit.Bytes, cost) || f.pending != 0 && f.backedUp() {
 		return false
 	}
-	piggyback := f.account.Piggyback()
 	h := wire.Eager(messageFlags(s.Flags), f.number, len(buf), s.Tag, s.Data, uint64(piggyback))
-
-	if s.Flags&(fabric.Inject|fabric.Report) == fabric.Inject && req == nil && len(buf) <= gatherSize &&
-		(out.Deferred() || out.burst.Follows(l.loop.Polls())) {
-		if !out.Deferred() || !out.Fits(wire.HeaderSize+len(buf)) || len(out.injects) == cap(out.injects) {
-			l.prepareBurst(wire.HeaderSize + len(buf))
-		}
-		frame := out.Extend(wire.HeaderSize + len(buf))
-		h.Put(frame)
-		out.noteInject(ch, s, len(buf))
-		if out.burst.Enough(out.Len()) {
-			l.loop.FlushSoon(&out.Output)
-		}
-		short.Copy(frame[wire.HeaderSize:], buf)
-	} else {
-		reported := req != nil || s.Flags&(fabric.Quiet|fabric.Inject) == 0 || s.Flags&fabric.Report != 0
-		if out.Len() > 0 || out.burst.Costly() && l.InBurst() || reported && req == nil && ch.sendCQ.full() {
+	if s.Flags&(fabric.Inject|fabric.Report) != fabric.Inject || takerOf(s) != nil {
+		if !l.sendAndComplete(ch, h, buf, s) {
 			return false
 		}
-		if first, a, b, c := h.Words(); l.via.framer != nil && l.via.framer.SendFrame(first, a, b, c, buf) {
-			out.burst.Sent(l.loop.Polls())
-		} else if !l.sendNow(h, buf) {
-			return false
-		}
-		if reported {
-			c := ch.completion(req, ch.sendCQ, nil)
-			c.Context, c.Peer, c.Tag, c.Data = s.Context, s.To, s.Tag, s.Data
-			c.Len, c.Size, c.Offset, c.Op, c.HasData = len(buf), len(buf), 0, fabric.OpSend, false
-		}
+	} else if len(buf) <= gatherSize && (out.Deferred() || out.burst.Follows(l.loop.Polls())) {
+		l.gather(ch, h, buf, s.Context)
+	} else if !l.sendNow(h, buf) {
+		return false
 	}
 	f.credit.Spend(credit.Bytes, cost)
 	f.account.Paid(piggyback)
@@ -104,9 +95,61 @@ func (l *link) trySend(ch *channel, buf []byte, s *fabric.SendOp, req *request) 
 	return true
 }
 
-// sendNow hands one frame to the transport, past the empty output. If that takes
-// only a part, the same frame must be queued next.
+// takerOf returns the request that takes the completion of a send that has room, or nil.
+func takerOf(s *fabric.SendOp) fabric.Request {
+	if s.Flags&fabric.Detach != 0 {
+		return nil
+	}
+	return s.Request
+}
+
+// sendAndComplete is sendNow for a send whose success somebody may hear of.
+func (l *link) sendAndComplete(ch *channel, h wire.Header, buf []byte, s *fabric.SendOp) bool {
+	req, _ := takerOf(s).(*request)
+	quiet := req == nil && s.Flags&fabric.Quiet != 0
+	if req == nil && !quiet && ch.sendCQ.full() || !l.sendNow(h, buf) {
+		return false
+	}
+	if !quiet {
+		c := ch.completion(req, ch.sendCQ, nil)
+		c.Context, c.Peer, c.Tag, c.Data = s.Context, s.To, s.Tag, s.Data
+		c.Len, c.Size, c.Offset, c.Op, c.HasData = len(buf), len(buf), 0, fabric.OpSend, false
+	}
+	return true
+}
+
+// gather adds an inject to the link's burst.
+func (l *link) gather(ch *channel, h wire.Header, payload []byte, context uint64) {
+	out, size := &l.out, wire.HeaderSize+len(payload)
+	if !out.Deferred() || !out.Fits(size) || len(out.injects) == cap(out.injects) {
+		l.prepareBurst(size)
+	}
+	frame := out.Extend(size)
+	h.Put(frame)
+	out.noteInject(ch, h, context)
+	short.Copy(frame[wire.HeaderSize:], payload)
+	if out.burst.Enough(out.Len()) {
+		l.Flush()
+	}
+}
+
+// sendNow hands one frame to the transport, if nothing is ahead of it and it is not
+// part of a burst.
 func (l *link) sendNow(h wire.Header, payload []byte) bool {
+	out := &l.out
+	if out.Len() > 0 || out.burst.Costly() && l.InBurst() {
+		return false
+	}
+	if first, a, b, c := h.Words(); l.via.framer != nil && l.via.framer.SendFrame(first, a, b, c, payload) {
+		out.burst.Sent(l.loop.Polls())
+		return true
+	}
+	return l.sendPieces(h, payload)
+}
+
+// sendPieces is the rest of sendNow. If the transport takes only a part of the
+// frame, the same frame must be queued next.
+func (l *link) sendPieces(h wire.Header, payload []byte) bool {
 	out := &l.out
 	lone := &l.ep.lone
 	h.Put(lone.frame[:])
@@ -127,14 +170,15 @@ func (l *link) sendNow(h wire.Header, payload []byte) bool {
 	return true
 }
 
-// A loneFrame is where sendNow builds what it sends.
+// A loneFrame is where sendPieces builds what it sends.
 type loneFrame struct {
 	frame  [wire.HeaderSize + maxInject]byte
 	pieces [2][]byte
 }
 
-// queueSend makes an operation of a send that has been checked.
+// queueSend makes an operation of a send that has been checked. It releases the lock.
 func (ch *channel) queueSend(buf []byte, s *fabric.SendOp) error {
+	defer ch.loop.Unlock()
 	o, err := ch.newOutbound(sendPost(buf, s))
 	if err != nil {
 		return refusal(fabric.OpSend, s.To, err)

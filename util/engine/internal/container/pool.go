@@ -38,7 +38,12 @@ const (
 )
 
 // BufferSize is the memory that a buffer of n bytes takes.
-func BufferSize(n int) int { return 1 << (bits.Len(uint(max(n-1, 0)|(smallestBuffer-1))) & 63) }
+func BufferSize(n int) int {
+	if n <= smallestBuffer {
+		return smallestBuffer
+	}
+	return 1 << (bits.Len(uint(n-1)) & 63)
+}
 
 // Buffers recycles byte slices, by powers of two.
 type Buffers struct {

@@ -38,11 +38,18 @@ func (l *log[T]) Len() int { return l.live }
 func (l *log[T]) Steps() int { return l.steps }
 
 func (l *log[T]) add(p Pattern, v *T) Place {
-	n := len(l.entries)
-	if n == cap(l.entries) {
+	if l.Full() {
 		l.compact()
-		return l.add(p, v)
 	}
+	return l.AddIntoRoom(p, v)
+}
+
+// Full reports whether adding an element takes more than AddIntoRoom.
+func (l *log[T]) Full() bool { return len(l.entries) == cap(l.entries) }
+
+// AddIntoRoom adds an element to a queue that is not Full. It needs no call.
+func (l *log[T]) AddIntoRoom(p Pattern, v *T) Place {
+	n := len(l.entries)
 	l.live++
 	l.last++
 	l.entries = l.entries[:n+1]
