@@ -205,6 +205,18 @@ func TestAMemberIsLost(t *testing.T) {
 	}
 }
 
+func TestASlowMemberDoesNotHideALostOne(t *testing.T) {
+	for _, provider := range providers {
+		nodes := setup{provider: provider}.open(t, 3)
+		must(t, nodes, func(n *node) error { return n.try(alltoall, 1, 0, false) })
+		root, ended := nodes[0], make(chan error)
+		go func() { ended <- root.try(gather, 1, 0, false) }() // which rank 1 never calls
+		require.NoError(t, nodes[2].domain.Close())
+		require.ErrorIs(t, <-ended, fabric.ErrPeerLost, provider)
+		require.NoError(t, root.ctx.Err(), "%s: the root waited for the slow member", provider)
+	}
+}
+
 func TestABrokenLinkIsNotMended(t *testing.T) {
 	nodes := setup{provider: "sockets"}.open(t, 2)
 	must(t, nodes, func(n *node) error { return n.try(allreduce, 1, 0, false) })

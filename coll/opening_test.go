@@ -157,4 +157,5 @@ func TestASlowOffloadedBarrierLeavesNoReceive(t *testing.T) {
 		return errors.Join(err, n.try(allgather, 5, 0, false))
 	})
 	require.Empty(t, early.openings.unchecked)
+	require.Zero(t, early.ep.Stats().Errors, "the barrier succeeded")
 }

@@ -109,12 +109,25 @@ func (g *Group) recv(op *operation, s *step) error {
 // never come. A receive that was posted after the loss would wait on a new link.
 func (g *Group) cancelReceives(rank int) {
 	_ = g.data.Cancel(uint64(rank)) // not found if all have matched
+	g.checkRoundSoFar()
 }
 
 // checkRound takes the completions of a round that has ended.
 func (g *Group) checkRound(op *operation) {
 	g.posted = false
 	results, _ := g.round.Wait(context.Background()) // each completion has its own error
+	g.checkResults(op, results)
+}
+
+// checkRoundSoFar follows the loss of a member. A post that has failed by that must
+// not wait for the rest of its round, which a slow member may hold up.
+func (g *Group) checkRoundSoFar() {
+	if g.posted {
+		g.checkResults(g.head, g.round.Ended(nil))
+	}
+}
+
+func (g *Group) checkResults(op *operation, results []fabric.Completion) {
 	for i := 0; i < len(results) && !g.revoked(op.ticket); i++ {
 		c := &results[i]
 		var err error

@@ -12,7 +12,8 @@ import "context"
 // Quiet or Multi, or have a Counter. [Detach] changes these rules.
 //
 // The posts from one Wait to the next are a round. One goroutine at a time makes
-// them and waits, but any may call Cancel. A request needs no closing.
+// them and waits, but any may call Cancel and Done, and Ended
+// while no Wait is running. A request needs no closing.
 type Request interface {
 	// Wait makes progress until the round has ended, and returns its completions,
 	// in the order of ending, and the first of their errors. The slice is valid
@@ -28,8 +29,12 @@ type Request interface {
 	Await(ctx context.Context) error
 	// Done reports whether the round has ended. It makes no progress.
 	Done() bool
+	// Ended appends the round's completions so far, and leaves them for Wait. It makes
+	// no progress.
+	Ended(to []Completion) []Completion
 	// Cancel asks that the posts which have not ended do so soon, by the rules of
-	// [Channel.Cancel]. It has no effect on later posts.
+	// [Channel.Cancel]. It has no effect on later posts. A receive that it stops is
+	// no failure: it allocates nothing, and [Stats] does not count it.
 	Cancel()
 	// Notify asks for one [OpRequest] completion with this context on the channel
 	// when the round has ended, in place of a goroutine that waits. Make no more

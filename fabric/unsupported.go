@@ -93,10 +93,11 @@ func (UnsupportedRequest) embedsUnsupportedRequest() {}
 func (UnsupportedRequest) Wait(context.Context) ([]Completion, error) {
 	return nil, unsupported("Wait")
 }
-func (UnsupportedRequest) Await(context.Context) error { return unsupported("Await") }
-func (UnsupportedRequest) Done() bool                  { return true }
-func (UnsupportedRequest) Cancel()                     {}
-func (UnsupportedRequest) Notify(uint64)               {}
+func (UnsupportedRequest) Await(context.Context) error        { return unsupported("Await") }
+func (UnsupportedRequest) Done() bool                         { return true }
+func (UnsupportedRequest) Ended(to []Completion) []Completion { return to }
+func (UnsupportedRequest) Cancel()                            {}
+func (UnsupportedRequest) Notify(uint64)                      {}
 
 // UnsupportedChannel is the [Channel] that supports nothing.
 type UnsupportedChannel struct{}

@@ -93,6 +93,12 @@ func (r *request) Wait(ctx context.Context) ([]fabric.Completion, error) {
 	return results, nil
 }
 
+func (r *request) Ended(to []fabric.Completion) []fabric.Completion {
+	r.adapter.mu.Lock()
+	defer r.adapter.mu.Unlock()
+	return append(to, r.results...)
+}
+
 func (r *request) Cancel() {
 	r.adapter.mu.Lock()
 	defer r.adapter.mu.Unlock()

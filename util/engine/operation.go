@@ -266,6 +266,9 @@ func (o *operation) failure(err error) error {
 	default:
 		o.moved = 0
 	}
+	if o.state == opPosted && o.request != nil && o.request.canceling {
+		return o.request.canceled(o.peer)
+	}
 	o.ch.ep.stats.Errors++
 	e := &fabric.OpError{Op: op.String(), Peer: o.peer, Err: err}
 	if o.link != nil {

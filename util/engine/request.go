@@ -34,6 +34,9 @@ type request struct {
 	notify  bool
 	context uint64 // for Notify
 
+	canceling    bool
+	lastCanceled *fabric.OpError
+
 	firstDone [1]fabric.Completion // so that a round of one needs no slice of its own
 }
 
@@ -129,10 +132,32 @@ func (r *request) Wait(ctx context.Context) ([]fabric.Completion, error) {
 	return done, err
 }
 
+func (r *request) Ended(to []fabric.Completion) []fabric.Completion {
+	r.ch.loop.Lock()
+	defer r.ch.loop.Unlock()
+	return append(to, r.done...)
+}
+
 func (r *request) Cancel() {
 	r.ch.loop.Lock()
 	defer r.ch.loop.Unlock()
-	cancelAll(slices.Collect(r.ops.All()))
+	var few [4]*operation
+	ops := few[:0]
+	for o := range r.ops.All() {
+		ops = append(ops, o)
+	}
+	r.canceling = true
+	cancelAll(ops)
+	r.canceling = false
+}
+
+// canceled returns the error of a receive that Cancel has stopped. Errors never
+// change, so the last one serves again.
+func (r *request) canceled(from fabric.Peer) error {
+	if r.lastCanceled == nil || r.lastCanceled.Peer != from {
+		r.lastCanceled = &fabric.OpError{Op: fabric.OpRecv.String(), Peer: from, Err: fabric.ErrCanceled}
+	}
+	return r.lastCanceled
 }
 
 func (r *request) Notify(context uint64) {

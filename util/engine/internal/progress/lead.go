@@ -105,7 +105,7 @@ func (l *Loop) stepDown(w *waiter) {
 		}
 		return
 	}
-	if ws.background != nil {
+	if ws.background != nil && ws.background.signal.Watched() { // or else it is busy, perhaps in a handler
 		next = ws.background
 	}
 	if next != nil && ws.standby == nil {

@@ -145,7 +145,7 @@ func (p *epoll) Park(ctx context.Context, lastLook func() bool) error {
 		return err
 	}
 	// The registration outlives the wait, so that reusing a context is free.
-	if done := ctx.Done(); done != nil && done != p.ctxDone {
+	if done := ctx.Done(); done != nil && done != p.ctxDone && ctx.Err() == nil {
 		p.forgetContext()
 		p.ctxDone, p.ctxStop = done, context.AfterFunc(ctx, p.Interrupt)
 	}
