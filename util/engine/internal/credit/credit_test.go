@@ -60,7 +60,9 @@ func (f *flow) arrive(t *rapid.T, awaited bool) {
 		f.receiver.Keep(c.kind, c.cost)
 		f.stored = append(f.stored, c)
 	case c.kind == Bytes:
-		f.receiver.RefundBytes(c.cost)
+		if f.receiver.Owe(c.cost) {
+			f.receiver.Repay()
+		}
 	default:
 		f.receiver.RefundSlot()
 	}

@@ -80,7 +80,11 @@ func (m *model) findReceive(take bool) {
 		m.expect(m.receives, i, m.queue.Receives.Find(p.Tag, p.From))
 		return
 	}
-	m.expect(m.receives, i, m.queue.Receives.Take(p.Tag, p.From))
+	taken := m.queue.Receives.TakeOldest(p.Tag, p.From)
+	if taken == nil {
+		taken = m.queue.Receives.Take(p.Tag, p.From)
+	}
+	m.expect(m.receives, i, taken)
 	if i >= 0 {
 		m.receives = slices.Delete(m.receives, i, i+1)
 	}
