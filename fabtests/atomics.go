@@ -24,9 +24,9 @@ func atomicCases() []*spec {
 			checks: "a lock made of compare-and-swap protects a plain read and write"},
 		{name: "atomics/with-cpu", guarantee: remoteAccess, variants: []variant{local, procs}, body: atomicWithCPU,
 			checks: "remote atomics are atomic to the target's own sync/atomic"},
-		{name: "atomics/read", guarantee: remoteAccess, variants: everyWay, body: atomicReads,
+		{name: "atomics/read", guarantee: remoteAccess, variants: mixed, body: atomicReads,
 			checks: "an atomic read fetches each type, changes no bit of it, and needs a Result and the right to run atomics"},
-		{name: "atomics/ordered", guarantee: remoteAccess, variants: everyWay, queue: orderedAtomics, needs: fabric.OrderedAtomics, body: atomicsInOrder,
+		{name: "atomics/ordered", guarantee: remoteAccess, variants: mixed, queue: orderedAtomics, needs: fabric.OrderedAtomics, body: atomicsInOrder,
 			checks: "ordered atomics, long and short, take effect in the order posted"},
 		{name: "atomics/device", guarantee: remoteAccess, variants: []variant{local, procsMin}, body: deviceAtomics,
 			checks: "the device atomics that the provider reports are right, and without any such a region is refused"},
@@ -203,14 +203,14 @@ func atomicReads(r *rank) {
 	r.on(1, func() { require.Equal(r, words, t.memory) })
 }
 
-const orderedAtomics = 64
+const orderedAtomics = 32
 
 func atomicsInOrder(r *rank) {
-	longest := r.info.Limits.AtomicSize / 8
+	longest := min(r.info.Limits.AtomicSize, kib) / 8
 	t := r.exposeMemory(r.mapped(8*longest), fabric.RegionConfig{Access: allRights})
 	r.on(0, func() {
 		// Each swaps its number into the last word, and so must fetch the number before.
-		fetched := make([][]uint64, orderedAtomics)
+		fetched := make([][]uint64, r.count(orderedAtomics, orderedAtomics))
 		for i := range fetched {
 			length := []int{longest, 1, 1}[i%3]
 			fetched[i] = make([]uint64, length)

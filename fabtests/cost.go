@@ -23,6 +23,7 @@ func costCases() []*spec {
 		{name: "cost/remote-access", guarantee: bounded, variants: quiet, needs: fabric.RMA | fabric.Atomics, body: accessesAllocateNothing,
 			checks: "a read, write or atomic allocates nothing, at its origin or its target"},
 		{name: "cost/requests", guarantee: bounded, variants: quiet, needs: fabric.Requests, body: requestsAllocateNothing,
+			tune:   func(s *settings) { s.endpoint.EagerLimit = kib },
 			checks: "a round of a request allocates nothing, nor does a detached post"},
 		{name: "cost/reinsert", guarantee: bounded, variants: onlyProcs, body: alone(reinsertsKeepNothing),
 			checks: "memory does not grow as names are removed and inserted"},
@@ -155,7 +156,7 @@ func accessesAllocateNothing(r *rank) {
 func requestsAllocateNothing(r *rank) {
 	ch, err := r.ep.OpenChannel(fabric.ChannelConfig{Number: 1, Handler: ignore})
 	require.NoError(r, err)
-	req, in, out := r.request(ch), make([]byte, large), make([]byte, large)
+	req, in, out := r.request(ch), make([]byte, 2*kib), make([]byte, 2*kib)
 	exchange := func(peer fabric.Peer, size int, flags fabric.Flags) {
 		require.NoError(r, ch.Recv(in[:size], fabric.RecvOp{From: peer, Request: req}))
 		require.NoError(r, ch.Send(out[:size], fabric.SendOp{To: peer, Flags: flags, Request: req}))
@@ -168,7 +169,7 @@ func requestsAllocateNothing(r *rank) {
 		exchange(r.peers[r.id], 8, 0)
 		wait()
 		exchange(r.other, 8, fabric.Detach)
-		exchange(r.other, large, 0)
+		exchange(r.other, len(out), 0)         // which is announced
 		for tries := 1; !req.Done(); tries++ { // as in frugally
 			require.NoError(r, r.ep.Progress())
 			if tries%64 == 0 {

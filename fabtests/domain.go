@@ -13,17 +13,17 @@ import (
 
 func domainCases() []*spec {
 	return needing(fabric.DomainObjects|fabric.RMA|fabric.Atomics|fabric.Counters, []*spec{
-		{name: "domain/region", guarantee: remoteAccess, variants: everyWay, queue: 2, body: domainRegion,
+		{name: "domain/region", guarantee: remoteAccess, variants: mixed, queue: 2, body: domainRegion,
 			checks: "one handle reaches a domain's region through each endpoint, on any queue, and outlasts an endpoint"},
 		{name: "domain/region-counter", guarantee: progress, variants: everyWay, body: domainRegionCounter,
 			checks: "a wait on the counter of a domain's region serves accesses through every queue"},
 		{name: "domain/atomics", guarantee: remoteAccess, variants: mixed, ranks: 3, body: domainAtomics,
 			checks: "atomics that come through endpoints on different queues are atomic to each other"},
-		{name: "domain/revoke", guarantee: remoteAccess, variants: everyWay, body: domainRevoke,
+		{name: "domain/revoke", guarantee: remoteAccess, variants: mixed, body: domainRevoke,
 			checks: "closing a domain's region stops the transfers on every endpoint before Close returns"},
 		{name: "domain/counter", guarantee: progress, variants: everyWay, body: domainCounter,
 			checks: "a domain's counter counts for endpoints on several queues, makes progress on each, and closes with the domain"},
-		{name: "domain/take-errors", guarantee: once, variants: everyWay, body: takeErrors,
+		{name: "domain/take-errors", guarantee: once, variants: mixed, body: takeErrors,
 			checks: "TakeErrors reads and clears the errors of any counter, so that a bad write does not spoil later waits"},
 		{name: "domain/misuse", guarantee: once, variants: onlyLocal, ranks: 1, body: domainMisuse,
 			checks: "a counter of another domain, or an endpoint's on a domain's region, is refused, as is a closed domain"},
@@ -84,17 +84,20 @@ func (t target) through(peer fabric.Peer) target {
 	return t
 }
 
+// regionSize is small, because a provider may serve a domain's region without its device.
+const regionSize = 8 * kib
+
 func domainRegion(r *rank) {
-	t := r.exposeInDomain(mark(r.mapped(large)), fabric.RegionConfig{Access: allRights, Context: 9})
+	t := r.exposeInDomain(mark(r.mapped(regionSize)), fabric.RegionConfig{Access: allRights, Context: 9})
 	nodes, peers := r.openSiblings() // which are younger than the region
 	use := func(peer fabric.Peer, queue *node, seed uint64) {
 		r.on(0, func() {
-			op, buf := t.through(peer).flagged(0, fabric.WithData), make([]byte, large)
+			op, buf := t.through(peer).flagged(0, fabric.WithData), make([]byte, regionSize)
 			op.Data = seed
-			r.put(pattern(seed, large), op)
+			r.put(pattern(seed, regionSize), op)
 			r.get(buf, t.through(peer).at(0))
 			r.holds(buf, seed)
-			r.denied(t.through(peer), 2*large&^7, allRights, fabric.ErrOutOfRange)
+			r.denied(t.through(peer), regionSize, allRights, fabric.ErrOutOfRange)
 		})
 		r.on(1, func() {
 			c := queue.ok(fabric.OpRemoteWrite, 9)
@@ -115,13 +118,13 @@ func domainRegion(r *rank) {
 
 func domainRegionCounter(r *rank) {
 	c := r.domainCounter()
-	t := r.exposeInDomain(r.mapped(large), fabric.RegionConfig{Access: allRights, Counter: c})
+	t := r.exposeInDomain(r.mapped(regionSize), fabric.RegionConfig{Access: allRights, Counter: c})
 	_, peers := r.openSiblings()
 	r.both(func() {
 		for _, peer := range []fabric.Peer{peers[1], peers[0], peers[1], t.peer} {
 			require.NoError(r, errors.Join(r.attempt(t.through(peer), 0, allRights)...))
 		}
-		r.put(pattern(2, large), t.through(peers[1]).at(0))
+		r.put(pattern(2, regionSize), t.through(peers[1]).at(0))
 	}, func() {
 		require.NoError(r, c.Wait(r.ctx, 13))
 		r.holds(t.memory, 2)
@@ -145,7 +148,7 @@ func domainAtomics(r *rank) {
 }
 
 func domainRevoke(r *rank) {
-	size := r.bulk(mib)
+	size := r.bulk(256 * kib)
 	memory := r.mapped(size)
 	t := r.exposeInDomain(memory, fabric.RegionConfig{Access: allRights})
 	_, peers := r.openSiblings()

@@ -91,7 +91,7 @@ func floodOfMessages(r *rank) {
 	for _, size := range []int{8, min(kib+1, r.info.Limits.InjectSize)} {
 		r.rejoin(func(s *settings) {
 			s.domain.UnexpectedBytes = budget
-			s.endpoint = fabric.EndpointConfig{Window: window, Depth: announcements, Announcements: announcements, SendQueue: kib}
+			s.endpoint = fabric.EndpointConfig{Window: window, Depth: announcements, Announcements: announcements, SendQueue: r.count(1024, 1024)}
 		})
 		r.greet()
 		h, buf, sent := r.heap(), make([]byte, size), 0

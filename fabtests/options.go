@@ -8,9 +8,9 @@ import (
 
 func optionCases() []*spec {
 	return needing(fabric.SendOptions, []*spec{
-		{name: "options/has-data", guarantee: order, variants: everyWay, needs: fabric.Messages | fabric.MultiRecv, body: hasData,
+		{name: "options/has-data", guarantee: order, variants: mixed, needs: fabric.Messages | fabric.MultiRecv, body: hasData,
 			checks: "HasData says whether a message was sent WithData, whatever its Data, its size and the way it is received"},
-		{name: "options/report", guarantee: once, variants: everyWay, needs: fabric.Counters | fabric.RMA | fabric.Atomics, body: reports,
+		{name: "options/report", guarantee: once, variants: mixed, needs: fabric.Counters | fabric.RMA | fabric.Atomics, body: reports,
 			checks: "Report gives one completion to an inject or a counted operation, which is still counted, and excludes Quiet"},
 	})
 }

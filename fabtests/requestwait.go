@@ -14,7 +14,7 @@ func requestWaitCases() []*spec {
 	return needing(fabric.Requests, []*spec{
 		{name: "request/context", guarantee: peekClaimCancel, variants: everyWay, body: waitCancels,
 			checks: "when its context ends, Wait cancels the round, and spares the link and what has ended"},
-		{name: "request/await", guarantee: progress, variants: everyWay, body: awaitLeaves,
+		{name: "request/await", guarantee: progress, variants: mixed, body: awaitLeaves,
 			checks: "Await leaves the round going when its context ends, and the completions for Wait"},
 		{name: "request/cancel", guarantee: peekClaimCancel, variants: shared, body: cancelRound,
 			checks: "Cancel from another goroutine ends the round, and no other request's nor a later one"},

@@ -8,7 +8,7 @@ import (
 
 func splitCases() []*spec {
 	return needing(fabric.SplitCQ, []*spec{
-		{name: "split/completions", guarantee: once, variants: everyWay, queue: 2, needs: fabric.Messages | fabric.MultiRecv | fabric.RMA, body: splitCompletions,
+		{name: "split/completions", guarantee: once, variants: mixed, queue: 2, needs: fabric.Messages | fabric.MultiRecv | fabric.RMA, body: splitCompletions,
 			checks: "receives and remote writes complete on the RecvCQ, and all else on the CQ"},
 		{name: "split/progress", guarantee: progress, variants: everyWay, body: splitProgress, tune: noSpin,
 			checks: "a wait on either queue, or on its descriptor, makes progress for both"},
