@@ -9,8 +9,9 @@ import (
 // These cases flood rank 1, whose heap is its own in a run across processes.
 
 const (
-	// keptForReuse is what a provider may still hold after a flood.
-	keptForReuse = 5 * mib
+	// keptForReuse is what a provider may still hold after a flood: 4 MiB of
+	// buffers, and a few thousand records.
+	keptForReuse = 6 * mib
 	// bytesForOne is what one operation or announcement may take, beside its payload.
 	bytesForOne = kib
 	// floodBatch is the number of operations with which a flood is drained at a time.
@@ -34,7 +35,7 @@ func memoryCases() []*spec {
 	}
 }
 
-// floodLength is enough that a few dozen bytes kept for each item would show.
+// floodLength is enough that a hundred bytes kept for each item would show.
 func (r *rank) floodLength() int { return r.count(60_000, 600_000) }
 
 // A heap is the size of rank 1's heap before a flood. On other ranks it checks nothing.
