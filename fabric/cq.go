@@ -10,7 +10,9 @@ import (
 // of the endpoints bound to it.
 type CQConfig struct {
 	// Size is the number of unread completions at which posts that would add
-	// to them get ErrAgain. When that many are errors, quiet posts do too.
+	// to them get ErrAgain. When that many are errors, quiet posts do too,
+	// except sends over a link that is up. So do the posts of a channel with a
+	// handler, when that many errors, and at least 1024, wait for handlers.
 	// Accepted operations always find room. Default 16384.
 	Size int
 	// ManualProgress starts no goroutine. Data then moves only in progress
@@ -21,7 +23,8 @@ type CQConfig struct {
 	// With ManualProgress it removes all locking.
 	SingleGoroutine bool
 	// Spin is how long a wait polls before it sleeps. Default 50 µs; negative
-	// for not at all.
+	// for not at all. It polls longer while other threads share its processor, and not
+	// at all while its sleeps last far longer than this.
 	Spin time.Duration
 }
 

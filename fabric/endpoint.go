@@ -10,7 +10,7 @@ type EndpointConfig struct {
 	Addresses AddressVector
 	// RecvCQ, if set, takes the completions of receives, and [OpRemoteWrite], in
 	// place of CQ. From then on the two queues share one lock, and progress on
-	// either serves both. So they must agree in ManualProgress and SingleGoroutine,
+	// either serves both. So they must agree in ManualProgress and, with it, SingleGoroutine,
 	// and unless they share already, one of them must have no endpoint yet.
 	RecvCQ CQ
 
@@ -29,8 +29,9 @@ type EndpointConfig struct {
 	// RecvQueue bounds the unfinished receives on each channel. Default 65536.
 	RecvQueue int
 	// EagerLimit is the size of the largest message that is sent before a
-	// receive asks for it. Default 16 KiB. Half of the peer's Window also
-	// bounds it.
+	// receive asks for it. Half of the peer's Window also bounds it. The default
+	// is the transport's: 16 KiB or, over TCP, 64 KiB, which rises to 128 KiB on a
+	// channel whose large messages keep finding their receives posted.
 	EagerLimit int
 	// Window is the credit, in bytes, that each peer has on each channel for
 	// such messages. Transports size their buffers from it. Default 256 KiB,

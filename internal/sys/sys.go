@@ -136,6 +136,11 @@ func has(fd int, event int16) bool {
 	}
 }
 
+// WakeMonitor follows a sleep in Go's poller. The runtime's monitor, which preempts
+// goroutines and so lets timers fire, sleeps while the process is idle, and only an
+// ordinary system call wakes it. This package's other calls bypass that.
+func WakeMonitor() { _, _, _ = unix.Syscall(unix.SYS_GETPPID, 0, 0, 0) }
+
 // Yield offers this thread's processor to another thread.
 func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 

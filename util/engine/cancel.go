@@ -88,7 +88,7 @@ func (ep *endpoint) receivesFrom(p fabric.Peer) (ops []*operation) {
 			ops = s.index.bySender.Append(ops, p)
 		}
 	}
-	slices.SortFunc(ops, bySeq)
+	slices.SortStableFunc(ops, byAge)
 	return ops
 }
 
@@ -122,7 +122,7 @@ func (ch *channel) Cancel(context uint64) error {
 // cancelAll goes from the newest to the oldest, so that the end of one never
 // starts another.
 func cancelAll(ops []*operation) {
-	slices.SortFunc(ops, bySeq)
+	slices.SortStableFunc(ops, byAge)
 	for _, o := range slices.Backward(ops) {
 		switch {
 		case o.state == opFree || o.state == opRetired || o.canceled:

@@ -82,7 +82,7 @@ func (ep *endpoint) beginClose() chan struct{} {
 			return o.state == opPosted || o.state == opParked && (o.kind == fabric.OpRecv || o.needsRoom())
 		})...)
 	}
-	slices.SortFunc(unstarted, bySeq)
+	slices.SortStableFunc(unstarted, byAge)
 	for _, o := range unstarted {
 		if o.state == opPosted {
 			o.withdraw(fabric.ErrClosed)

@@ -8,6 +8,7 @@ import (
 	"github.com/weft-fabric/weft/util/engine/internal/container"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 	"github.com/weft-fabric/weft/util/engine/internal/progress"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 var errHungUp = errors.New("it ended the link, or its process is gone")
@@ -71,8 +72,8 @@ func (ep *endpoint) newConn(h *Host) *Conn {
 }
 
 // attach gives the connection its transport's link, which it must then close.
-func (c *Conn) attach(wire Link) {
-	c.wire = wire
+func (c *Conn) attach(l Link) {
+	c.wire = l
 	c.host.ep.conns.Push(&c.inConns)
 }
 
@@ -91,6 +92,20 @@ func (c *Conn) Receive(data []byte) {
 	} else {
 		c.receiveHandshake(data)
 	}
+}
+
+// ReceiveFrame is Receive for what the peer gave to [Framer.SendFrame], if the
+// transport keeps that apart. The payload's length replaces the upper half of first.
+func (c *Conn) ReceiveFrame(first, second, third, fourth uint64, payload []byte) {
+	h := wire.FromWords(first, second, third, fourth, len(payload))
+	if l := c.link; c.state == connAdmitted && l.err == nil && l.in.AtFrame() && h.Kind() == wire.KindEager {
+		l.in.arrivals++
+		l.onEager(h, payload)
+		return
+	}
+	var header [wire.HeaderSize]byte
+	h.Put(header[:])
+	c.Receive(append(header[:], payload...))
 }
 
 // Place returns where the next bytes from the peer belong, if they are payload

@@ -89,7 +89,7 @@ func (q *queue) completion(err error) *fabric.Completion {
 	if err != nil {
 		q.errors++
 	}
-	q.loop.Wake(&q.signal)
+	q.loop.WakeOne(&q.signal)
 	if q.descriptor.Armed() {
 		q.descriptor.Raise()
 	}

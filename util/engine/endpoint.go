@@ -27,7 +27,7 @@ type endpoint struct {
 	peers      []*peer // by slot
 	seq        uint64  // orders posts
 	pending    int     // sends and remote accesses that have not ended
-	spareOps   container.Pool[operation]
+	spareOps   spareOps
 	ids        container.Table[operation] // those that peers can name
 	errorLimit int                        // see tooManyErrors
 	stats      fabric.Stats
@@ -58,11 +58,12 @@ type endpoint struct {
 	setup     endpointSetup
 	conns     container.List[Conn] // all that are open
 
-	cfg fabric.EndpointConfig
-	dom *domain
-	cqs [2]*cq // for sends and for receives
-	av  *addressVector
-	log *slog.Logger
+	cfg          fabric.EndpointConfig
+	defaultEager bool // so each transport may have its own limit
+	dom          *domain
+	cqs          [2]*cq // for sends and for receives
+	av           *addressVector
+	log          *slog.Logger
 
 	closing, ended bool // Close has begun; it has done all but run the last handlers
 	closure        closure
@@ -93,6 +94,7 @@ func (d *domain) OpenEndpoint(cfg fabric.EndpointConfig) (fabric.Endpoint, error
 // newEndpoint checks the settings, and looks up the address to listen on.
 func (d *domain) newEndpoint(cfg fabric.EndpointConfig) (ep *endpoint, listen netip.AddrPort, err error) {
 	cfg.Listen = strings.TrimSpace(cfg.Listen)
+	defaultEager := cfg.EagerLimit == 0
 	if err := completeEndpoint(&cfg); err != nil {
 		return nil, listen, err
 	}
@@ -117,7 +119,7 @@ func (d *domain) newEndpoint(cfg fabric.EndpointConfig) (ep *endpoint, listen ne
 		listen = addrs[0]
 	}
 	return &endpoint{
-		cfg: cfg, dom: d, cqs: [2]*cq{sendCQ, recvCQ}, av: av, log: d.cfg.Logger, media: slices.Clone(d.media),
+		cfg: cfg, defaultEager: defaultEager, dom: d, cqs: [2]*cq{sendCQ, recvCQ}, av: av, log: d.cfg.Logger, media: slices.Clone(d.media),
 		spaces: map[uint16]*space{}, claimed: map[fabric.Ticket]*message{},
 		budget: credit.NewBudget(credit.Amounts{cfg.Window, cfg.Depth}, credit.Amounts{d.cfg.UnexpectedBytes, cfg.Announcements}),
 	}, listen, nil

@@ -26,6 +26,9 @@ type flow struct {
 	fenced container.List[operation] // a fence that has to wait, and all that came after it
 	queue  container.List[operation] // sends that wait for credit
 
+	awaited     int  // see awaitedRun
+	toldAwaited bool // the peer may be counting on posted receives
+
 	used          int // places in the send queue
 	accesses      int // remote accesses that are past the fences
 	deviceAtomics int // among those
@@ -164,6 +167,14 @@ func (f *flow) pump() {
 	}
 }
 
+func (f *flow) onCredit(h wire.Header) {
+	if h.Has(wire.Unawaited) {
+		f.awaited = 0
+	}
+	f.credit.PeerFull = h.Has(wire.Full)
+	f.earn(h.Bytes(), h.Slots())
+}
+
 // earn takes credit from the peer.
 func (f *flow) earn(bytes, slots uint64) {
 	if !f.credit.Earn(bytes, slots) {
@@ -175,11 +186,14 @@ func (f *flow) earn(bytes, slots uint64) {
 
 // Pay implements [credit.Payer].
 func (f *flow) Pay(owed credit.Amounts, full bool) {
-	var flags wire.Flags
+	f.link.reply(wire.Credit(fullFlag(full), f.number, owed[credit.Bytes], owed[credit.Slots]))
+}
+
+func fullFlag(full bool) wire.Flags {
 	if full {
-		flags = wire.Full
+		return wire.Full
 	}
-	f.link.reply(wire.Credit(flags, f.number, owed[credit.Bytes], owed[credit.Slots]))
+	return 0
 }
 
 // ended is the last step of complete, for a send or a remote access.

@@ -46,6 +46,11 @@ func (h *Host) NewTimer(fire func()) *Timer { return &Timer{timer: h.ep.loop.New
 // Now is the time on the engine's monotonic clock.
 func (h *Host) Now() time.Duration { return h.ep.loop.Now() }
 
+// Neighbours is the number of names in the endpoint's address vector that are on this
+// host, its own included. A transport that sets memory aside for each link can size
+// it by that.
+func (h *Host) Neighbours() int { return h.ep.av.table.Neighbours() }
+
 // Accept takes an incoming link, which is up. From then on the engine closes it.
 func (h *Host) Accept(l Link) *Conn { return h.ep.accept(h, l) }
 

@@ -54,11 +54,12 @@ type link struct {
 // A carrier is a transport's link, with the optional interfaces that it has.
 type carrier struct {
 	Link
-	framer   Framer
-	offerer  Offerer
-	mover    Mover
-	label    string // its description, which outlasts it
-	graceful bool   // this side ends it by choice, so what was sent is to arrive
+	framer       Framer
+	offerer      Offerer
+	mover        Mover
+	awaitedLimit int    // see Traits
+	label        string // its description, which outlasts it
+	graceful     bool   // this side ends it by choice, so what was sent is to arrive
 }
 
 func lost(cause error) error { return fmt.Errorf("%w: %w", fabric.ErrPeerLost, cause) }
@@ -108,7 +109,10 @@ func (l *link) establish(c *Conn, t handshake.Terms) {
 	l.via.offerer, _ = c.wire.(Offerer)
 	l.via.mover, _ = c.wire.(Mover)
 	l.granted = credit.Amounts{credit.Bytes: int(t.Window), credit.Slots: int(t.Depth)}
-	l.eagerLimit = min(ep.cfg.EagerLimit, credit.LargestEager(int(t.Window)))
+	l.eagerLimit = min(c.host.Endpoint.EagerLimit, credit.LargestEager(int(t.Window)))
+	if ep.defaultEager {
+		l.via.awaitedLimit = traits.AwaitedLimit
+	}
 	l.out.batch, l.out.burst, l.out.joinLimit = traits.Batch, sendbuf.NewBurst(traits.Coalesce, l.loop.Now), cacheLine
 	if traits.Coalesce {
 		l.out.joinLimit = maxInject
@@ -219,7 +223,7 @@ func (l *link) operations() (ops []*operation) {
 	for _, list := range lists {
 		ops = slices.AppendSeq(ops, list.All())
 	}
-	slices.SortStableFunc(ops, bySeq)
+	slices.SortStableFunc(ops, byAge)
 	return ops
 }
 

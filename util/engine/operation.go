@@ -5,9 +5,11 @@ import (
 	"fmt"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/short"
 	"github.com/weft-fabric/weft/util/engine/internal/container"
 	"github.com/weft-fabric/weft/util/engine/internal/match"
 	"github.com/weft-fabric/weft/util/engine/internal/sendbuf"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 // An operation goes down one of these columns, and may skip steps. From any state
@@ -56,6 +58,7 @@ type operation struct {
 
 	ch                *channel
 	request           *request
+	nextSpare         *operation
 	context, seq      uint64
 	peer              fabric.Peer // whom it names and, once a receive has matched, who sent
 	tag, ignore, data uint64
@@ -77,6 +80,7 @@ type operation struct {
 
 	canceled bool  // too late, so the link's stall timer watches it
 	ticks    uint8 // of that timer since then
+	awaited  bool  // it was posted when its message was announced
 	hasExtra bool
 	extra    *extra // kept for the next use of the record
 
@@ -112,31 +116,59 @@ func (o *operation) more() *extra {
 
 func (o *operation) useLink(l *link) { o.link, o.plain = l, false }
 
-func bySeq(a, b *operation) int { return cmp.Compare(a.seq, b.seq) }
+// byAge compares operations by when they were posted, where that matters: among
+// sends and remote accesses, and among the receives of a match queue. Those are
+// older than a parked one.
+func byAge(a, b *operation) int {
+	rank := func(o *operation) (posted int, n uint64) {
+		if o.state == opPosted {
+			return 0, uint64(o.place)
+		}
+		return 1, o.seq
+	}
+	aPosted, aN := rank(a)
+	bPosted, bN := rank(b)
+	return cmp.Or(aPosted-bPosted, cmp.Compare(aN, bN))
+}
 
 // newOperation starts an operation of the caller's.
 func (ch *channel) newOperation(kind fabric.Op, peer fabric.Peer, context uint64, flags fabric.Flags) *operation {
-	o := ch.ep.spareOps.Get()
-	if o == nil {
-		o = makeOperation()
+	if ch.ep.spareOps.first == nil {
+		ch.ep.spareOps.put(makeOperation())
 	}
-	o.begin(ch, peer, context)
-	o.kind = kind
-	o.flags, o.tag, o.data, o.size, o.moved, o.hasData, o.hasRoom, o.plain = flags, 0, 0, 0, 0, false, false, false
+	o := ch.ep.spareOps.take()
+	ch.ep.seq++
+	o.ch, o.kind, o.peer, o.context, o.seq = ch, kind, peer, context, ch.ep.seq
+	o.flags, o.tag, o.data, o.size, o.room, o.moved, o.hasData, o.hasRoom, o.plain = flags, 0, 0, 0, 0, 0, false, false, false
 	return o
 }
 
-func (o *operation) begin(ch *channel, peer fabric.Peer, context uint64) {
-	ch.ep.seq++
-	o.ch, o.peer, o.context, o.seq = ch, peer, context, ch.ep.seq
-}
-
-//go:noinline
-func makeOperation() *operation { // apart, to keep its callers short
+func makeOperation() *operation {
 	o := new(operation)
 	o.inList.Owner, o.inOwner.Owner, o.inRequest.Owner = o, o, o
 	o.pieces = o.only[:]
 	return o
+}
+
+// spareOps are records for reuse. They are chained, which is quicker than a container.Pool.
+type spareOps struct {
+	first *operation
+	n     int
+}
+
+func (s *spareOps) take() *operation {
+	o := s.first
+	s.first = o.nextSpare
+	s.n--
+	return o
+}
+
+func (s *spareOps) put(o *operation) {
+	o.state = opFree
+	if s.n < container.Kept {
+		o.nextSpare, s.first = s.first, o
+		s.n++
+	}
 }
 
 // enter moves the operation to a state, and to the list of those in it.
@@ -174,79 +206,90 @@ func (o *operation) wireID() uint64 {
 	return o.id
 }
 
-// complete is the only way out for an operation of the caller's. It goes to a
-// request, or to a counter and to the CQ or the handler.
+// complete ends an operation of the caller's. The completion goes to its request, or
+// else to its counter and to the CQ or the handler.
 func (o *operation) complete(err error) {
-	ch := o.ch
+	ch, q := o.ch, o.ch.recvCQ
 	ch.loop.AssertLocked()
-	if !o.plain || err != nil {
-		err = o.conclude(err)
-		if o.flow != nil {
-			o.flow.ended(o, err)
-			return
-		}
-		ch.ep.reset(o)
-	} else {
-		ch.ep.countRecv(o.moved)
-		if q := ch.recvCQ; o.request == nil && q.takesQuietly() {
-			o.describe(q.done.PushIntoRoom(), nil)
-		} else {
-			o.report(q, nil)
-		}
-	}
-
-	if o.hasRoom {
-		ch.recvs--
-	}
-	o.state, o.only[0] = opFree, nil
-	ch.ep.spareOps.Put(o)
-	if ch.wantsRoom || !ch.parked.Empty() {
-		ch.recvRoomMade()
-	}
-}
-
-func (o *operation) describe(c *fabric.Completion, err error) {
-	c.Context, c.Peer, c.Tag, c.Data, c.Len, c.Size = o.context, o.peer, o.tag, o.data, o.moved, o.size
-	c.Offset, c.Op, c.HasData, c.Err = 0, o.kind, o.hasData, err
-}
-
-// report gives the completion to the operation's request, or else to the channel.
-func (o *operation) report(q *queue, err error) {
-	c := o.ch.completion(o.request, q, err)
-	o.describe(c, err)
-	if o.request != nil {
-		o.request.remove(o)
-	} else if o.hasExtra && o.extra.parent != nil {
-		c.Offset = int(o.extra.offset)
-		o.extra.parent.partEnded()
-	}
-}
-
-// conclude counts and reports an operation that is more than a plain receive, or has
-// failed. It returns the error of its completion.
-func (o *operation) conclude(err error) error {
-	q := o.ch.recvCQ
 	switch {
 	case o.flow != nil:
-		q, o.moved = o.ch.sendCQ, o.size
+		q, o.moved = ch.sendCQ, o.size
 		o.link.retract(o)
 	case o.flags&fabric.Multi != 0:
 		o.kind, o.size = fabric.OpRelease, o.moved
 	case err == nil:
-		o.ch.ep.countRecv(o.moved)
+		ch.ep.countRecv(o.moved)
 	case o.state == opPosted:
 		o.data, o.size, o.hasData = 0, 0, false // which only a match sets
 	}
 	if err != nil || o.moved < o.size {
 		err = o.failure(err)
 	}
+
 	if o.counter != nil && o.request == nil {
 		o.counter.count(err)
 	}
 	if o.flags&fabric.Quiet == 0 || err != nil || o.request != nil {
-		o.report(q, err)
+		c := ch.completion(o.request, q, err)
+		c.Context, c.Peer, c.Tag, c.Data, c.Len, c.Size = o.context, o.peer, o.tag, o.data, o.moved, o.size
+		c.Offset, c.Op, c.HasData = 0, o.kind, o.hasData
+		if o.hasExtra && o.extra.parent != nil {
+			c.Offset = int(o.extra.offset)
+			o.extra.parent.partEnded()
+		}
 	}
-	return err
+
+	if o.flow == nil {
+		ch.ep.reset(o)
+		o.endRecv()
+		return
+	}
+	if o.request != nil {
+		o.request.remove(o)
+	}
+	o.flow.ended(o, err)
+}
+
+func (o *operation) takesWhole(payload []byte) bool { return o.plain && len(payload) <= o.room }
+
+// completeWith is complete for a receive that takesWhole a payload that is at hand.
+// Its completion needs nothing that the operation would have to remember.
+func (o *operation) completeWith(h wire.Header, from fabric.Peer, payload []byte) {
+	ch := o.ch
+	ch.ep.countRecv(len(payload))
+	if o.request != nil || !ch.recvCQ.takesQuietly() || ch.wantsRoom || !ch.parked.Empty() {
+		short.Copy(o.only[0], payload)
+		describeRecv(ch.completion(o.request, ch.recvCQ, nil), o.context, h, from, len(payload))
+		o.endRecv()
+		return
+	}
+	buf := o.only[0]
+	describeRecv(ch.recvCQ.done.PushIntoRoom(), o.context, h, from, len(payload))
+	ch.recvs--
+	o.only[0] = nil
+	ch.ep.spareOps.put(o)
+	short.Copy(buf, payload)
+}
+
+func describeRecv(c *fabric.Completion, context uint64, h wire.Header, from fabric.Peer, size int) {
+	c.Context, c.Peer, c.Tag, c.Data, c.Len, c.Size = context, from, h.Tag(), h.Data(), size, size
+	c.Offset, c.Op, c.HasData, c.Err = 0, fabric.OpRecv, h.Has(wire.WithData), nil
+}
+
+// endRecv frees a receive whose completion has been made.
+func (o *operation) endRecv() {
+	ch := o.ch
+	if o.request != nil {
+		o.request.remove(o)
+	}
+	if o.hasRoom {
+		ch.recvs--
+	}
+	o.only[0] = nil
+	ch.ep.spareOps.put(o)
+	if ch.wantsRoom || !ch.parked.Empty() {
+		ch.recvRoomMade()
+	}
 }
 
 func (ep *endpoint) countRecv(size int) {
@@ -293,8 +336,7 @@ func (o *operation) abort() {
 // recycle ends an operation's life.
 func (ep *endpoint) recycle(o *operation) {
 	ep.reset(o)
-	o.state = opFree
-	ep.spareOps.Put(o)
+	ep.spareOps.put(o)
 }
 
 // reset clears the fields that a plain receive leaves alone.
@@ -313,5 +355,5 @@ func (ep *endpoint) reset(o *operation) {
 		ep.loop.Buffers.Put(o.extra.owned)
 		*o.extra = extra{}
 	}
-	o.counter, o.link, o.flow, o.id, o.want, o.canceled, o.hasExtra = nil, nil, nil, 0, 0, false, false
+	o.counter, o.link, o.flow, o.id, o.want, o.canceled, o.awaited, o.hasExtra = nil, nil, nil, 0, 0, false, false, false
 }

@@ -194,7 +194,13 @@ func (l *link) flushSoon() {
 // InBurst implements [progress.Flusher].
 func (l *link) InBurst() bool {
 	out := &l.out
-	return out.burst.Costly() && !out.burst.Enough(out.Len()) && out.bulk.Empty() && out.burst.Follows(l.loop.Polls())
+	return out.burst.Costly() && !out.burst.Enough(out.Len()) && out.bulk.Empty() && l.followsClosely()
+}
+
+// followsClosely reports whether a send now would be part of a burst, and may wait
+// for the rest of it.
+func (l *link) followsClosely() bool {
+	return (l.out.burst.Follows(l.loop.Polls()) || l.loop.OthersWoken()) && l.loop.MayDefer()
 }
 
 // Flush hands the output to the transport.

@@ -4,7 +4,6 @@ import (
 	"fmt"
 
 	"github.com/weft-fabric/weft/fabric"
-	"github.com/weft-fabric/weft/internal/short"
 	"github.com/weft-fabric/weft/util/engine/internal/container"
 	"github.com/weft-fabric/weft/util/engine/internal/credit"
 	"github.com/weft-fabric/weft/util/engine/internal/match"
@@ -26,34 +25,32 @@ func (ch *openChannel) Recv(buf []byte, r fabric.RecvOp) error { return ch.recv(
 // no other check, and only the first fields of its operation.
 func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
 	ch.loop.Lock()
-	ep, q := ch.ep, &ch.space.tagged
+	ep := ch.ep
 	if uint64(r.Flags)|uint64(len(r.Rest))|uint64(r.Claimed) != 0 || r.Counter != nil || ch.closed || !ch.parked.Empty() ||
-		r.From != fabric.AnyPeer && ep.linkOf(r.From) == nil || ep.spareOps.Empty() {
+		r.From != fabric.AnyPeer && ep.linkOf(r.From) == nil || ep.spareOps.first == nil {
 		return ch.checkAndRecv(buf, r)
 	}
-	var req *request
 	if r.Request != nil {
-		if req, _ = r.Request.(*request); req == nil || req.ch != ch {
+		if !ch.owns(r.Request) {
 			return ch.checkAndRecv(buf, r)
 		}
-	} else if ch.recvs >= ch.recvLimit || ch.crowded(ch.recvCQ, false) {
+	} else if ch.recvs >= ch.recvLimit || ch.recvCQ.full() || ch.handler != nil && ch.tooManyErrors() {
 		return ch.checkAndRecv(buf, r)
 	}
 
-	o := ep.spareOps.Get()
-	o.begin(ch, r.From, r.Context)
+	o, q, p := ep.spareOps.take(), &ch.space.tagged, match.Pattern{Tag: r.Tag, Ignore: r.Ignore, From: r.From}
+	o.ch, o.only[0], o.room, o.context, o.peer, o.tag = ch, buf, len(buf), r.Context, p.From, p.Tag
 	o.state, o.kind, o.hasRoom, o.plain, o.flags = opPosted, fabric.OpRecv, true, true, 0
-	o.tag, o.ignore = r.Tag, r.Ignore
-	o.setBuffer(buf)
-	if req == nil {
+	if r.Request == nil {
 		ch.recvs++
 	} else {
 		o.hasRoom = false
-		req.add(o)
+		r.Request.(*request).add(o)
 	}
 	if q.Messages.Len() == 0 && !q.Receives.Full() {
-		o.place = q.Receives.AddIntoRoom(o.pattern(), o)
+		o.place = q.Receives.AddIntoRoom(p, o)
 	} else {
+		o.ignore = p.Ignore
 		q.matchOrPost(o)
 	}
 	ch.loop.Unlock()
@@ -132,13 +129,13 @@ func (o *operation) pattern() match.Pattern {
 // afterwards, it makes the link whose loss would end it.
 func (ch *channel) startRecv(o *operation) {
 	o.takeRoom(&ch.recvs)
-	ep, q, seq := ch.ep, ch.space.queue(o.flags&fabric.Untagged != 0), o.seq
+	ep, q := ch.ep, ch.space.queue(o.flags&fabric.Untagged != 0)
 	if o.flags&fabric.Multi != 0 {
 		ep.postMulti(q, o)
 	} else {
 		q.matchOrPost(o)
 	}
-	if o.seq != seq || o.state != opPosted || o.peer == fabric.AnyPeer {
+	if o.state != opPosted || o.peer == fabric.AnyPeer {
 		return
 	}
 	if p := ep.peer(o.peer); p != nil {
@@ -198,38 +195,36 @@ func (l *link) receive(data []byte) {
 	}
 }
 
-// onEager takes a small message that has come whole.
+// onEager takes a small message that has come whole. Its first step is matchEager
+// without a call, for a message that comes in order and needs no answer.
 func (l *link) onEager(h wire.Header, payload []byte) {
-	f := l.recent
-	var o *operation
-	if h.IsPlainEager(f.number) {
-		o = f.space.tagged.Receives.TakeOldest(h.Tag(), l.from)
-	}
-	if o == nil {
-		if f, o = l.matchEager(h); f == nil {
+	f, cost := l.recent, credit.Cost(len(payload))
+	if q := &f.space.tagged.Receives; h.IsPlainEager(f.number) && !f.account.DueAfter(cost) && q.InOrder(h.Tag(), l.from) {
+		if o := q.Next(h.Tag(), l.from); o != nil && o.takesWhole(payload) {
+			q.DropNext()
+			f.account.Owe(cost) // it takes no memory, so its credit need not be checked
+			o.completeWith(h, l.from, payload)
 			return
 		}
 	}
-	if o == nil || !o.plain || len(payload) > o.room {
-		f.expectEager(h, o)
-		l.absorbAll(payload)
-		return
+	l.matchAndReceive(h, payload)
+}
+
+func (l *link) matchAndReceive(h wire.Header, payload []byte) {
+	f, o := l.matchEager(h)
+	if o != nil && o.takesWhole(payload) {
+		o.completeWith(h, l.from, payload)
+		f.eagerEnded(h, wire.OK)
+	} else {
+		f.receiveInSteps(h, o, payload)
 	}
-	// It takes no memory, so its credit need not be checked.
-	if f.account.Owe(credit.Cost(len(payload))) || h.Has(wire.Ack) {
-		f.answerEager(h, wire.OK)
-	}
-	o.matched(h, l.from, len(payload))
-	o.moved = len(payload)
-	short.Copy(o.only[0], payload)
-	o.complete(nil)
 }
 
 // matchEager takes the credit that an eager frame carries, and the receive that it
-// goes to, if any. The flow is nil if the frame is malformed.
+// goes to, if any. It breaks the link if the frame is malformed.
 func (l *link) matchEager(h wire.Header) (*flow, *operation) {
 	if !l.checkChannel(h) {
-		return nil, nil
+		return l.recent, nil
 	}
 	f := l.flow(h.Channel())
 	if n := h.PiggybackCredit(); n != 0 {
@@ -291,9 +286,7 @@ func (l *link) onControl(h wire.Header, body []byte) {
 	case wire.KindWithdraw:
 		l.onWithdraw(h)
 	case wire.KindCredit:
-		f := l.flow(h.Channel())
-		f.credit.PeerFull = h.Has(wire.Full)
-		f.earn(h.Bytes(), h.Slots())
+		l.flow(h.Channel()).onCredit(h)
 	case wire.KindRead, wire.KindWrite, wire.KindTouch:
 		l.onAccess(h, body)
 	case wire.KindAtomic:
@@ -313,29 +306,26 @@ func (f *flow) takeReceive(h wire.Header, size int) *operation {
 	return f.space.tagged.Receives.Take(h.Tag(), f.link.from)
 }
 
-// matched gives a receive the description of its message.
-func (o *operation) matched(h wire.Header, from fabric.Peer, size int) {
-	o.state, o.peer, o.tag, o.data, o.size, o.hasData = opMatched, from, h.Tag(), h.Data(), size, h.Has(wire.WithData)
-}
-
-// bind is matched for a receive that goes on to need its link.
+// bind gives a receive the description of its message, and the link that brings it.
 func (o *operation) bind(h wire.Header, l *link, size int) {
 	o.unindex()
-	o.matched(h, l.from, size)
+	o.state, o.peer, o.tag, o.data, o.size, o.hasData = opMatched, l.from, h.Tag(), h.Data(), size, h.Has(wire.WithData)
 	o.useLink(l)
 	o.moved = 0
 }
 
-// answerEager sends what the peer is owed for an eager message that was not stored.
-func (f *flow) answerEager(h wire.Header, s wire.Status) {
-	f.account.Repay()
-	if h.Has(wire.Ack) {
-		f.link.reply(wire.Done(h.ID(), s))
-	}
-}
-
 // The rest is for a payload that one copy cannot put in its place: it has no
 // receive, or it or its buffer is in pieces.
+
+func (f *flow) receiveInSteps(h wire.Header, o *operation, payload []byte) {
+	l := f.link
+	if o != nil || l.err == nil {
+		f.expectEager(h, o)
+	}
+	for len(payload) > 0 && l.err == nil {
+		payload = l.absorb(payload)
+	}
+}
 
 func (f *flow) expectEager(h wire.Header, o *operation) {
 	l, size := f.link, h.Length()
@@ -353,9 +343,13 @@ func (f *flow) expectEager(h wire.Header, o *operation) {
 	}
 }
 
+// eagerEnded sends what the peer is owed for an eager message that was not stored.
 func (f *flow) eagerEnded(h wire.Header, s wire.Status) {
 	f.account.Owe(credit.Cost(h.Length()))
-	f.answerEager(h, s)
+	f.account.Repay()
+	if h.Has(wire.Ack) {
+		f.link.reply(wire.Done(h.ID(), s))
+	}
 }
 
 // expect sends the first keep bytes of a frame's payload to the buffers of o.
@@ -407,12 +401,6 @@ func (l *link) absorb(data []byte) []byte {
 		l.onPayloadEnd()
 	}
 	return data[n:]
-}
-
-func (l *link) absorbAll(payload []byte) {
-	for len(payload) > 0 && l.err == nil {
-		payload = l.absorb(payload)
-	}
 }
 
 func (l *link) onPayloadEnd() {

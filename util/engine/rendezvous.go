@@ -14,6 +14,25 @@ import (
 // offerLimit is the size below which setting up a pull never pays.
 const offerLimit = 4096
 
+// awaitedRun is the number of announced messages in a row that must find their
+// receives posted, before their flow sends such messages unannounced.
+const awaitedRun = 8
+
+// mayGoEager reports whether a message can go with its payload, if there is credit.
+func (f *flow) mayGoEager(size int) bool {
+	l := f.link
+	return size <= l.eagerLimit || f.awaited >= awaitedRun && size <= l.via.awaitedLimit && l.err == nil
+}
+
+// tellIfUnawaited follows an eager message that had to be stored. If it is large, its
+// sender was counting on a posted receive, and should go back to announcing.
+func (f *flow) tellIfUnawaited(size int) {
+	if f.toldAwaited && size > f.link.eagerLimit {
+		f.toldAwaited = false
+		f.link.reply(wire.Credit(wire.Unawaited|fullFlag(f.account.ToldFull()), f.number, 0, 0))
+	}
+}
+
 // statusErrors are the errors that a done frame stands for.
 var statusErrors = [...]error{
 	wire.Canceled:   fabric.ErrCanceled,
@@ -78,6 +97,8 @@ func (l *link) onAnnounce(h wire.Header, body []byte) {
 	}
 	if o := f.takeReceive(h, size); o != nil {
 		o.bind(h, l, size)
+		o.awaited = size > l.eagerLimit && size <= l.via.awaitedLimit
+		f.toldAwaited = f.toldAwaited || o.awaited
 		l.retrieve(o, h.ID(), key)
 	} else if l.ep.closing {
 		l.reply(wire.Done(h.ID(), wire.Dropped))
@@ -114,7 +135,11 @@ func (l *link) retrieved(o *operation) {
 }
 
 func (l *link) fetch(o *operation) {
-	l.reply(wire.Fetch(o.remote, o.wireID(), o.want))
+	var flags wire.Flags
+	if o.awaited {
+		flags = wire.Awaited
+	}
+	l.reply(wire.Fetch(flags, o.remote, o.wireID(), o.want))
 	o.enter(&l.active, opFetching)
 }
 
@@ -131,6 +156,11 @@ func (l *link) onFetch(h wire.Header) {
 	if o == nil || o.state != opAnnounced || h.Wanted() == 0 || h.Wanted() > uint64(o.size) {
 		l.violate("a request for a message that was not announced")
 		return
+	}
+	if h.Has(wire.Awaited) {
+		o.flow.awaited++
+	} else if o.size <= l.via.awaitedLimit {
+		o.flow.awaited = 0
 	}
 	l.retract(o)
 	o.remote, o.want = h.ReplyID(), int(h.Wanted())

@@ -84,7 +84,7 @@ func (f *flow) trySend(ch *channel, buf []byte, s *fabric.SendOp) bool {
 		if !l.sendAndComplete(ch, h, buf, s) {
 			return false
 		}
-	} else if len(buf) <= gatherSize && (out.Deferred() || out.burst.Follows(l.loop.Polls())) {
+	} else if len(buf) <= gatherSize && (out.Deferred() || l.followsClosely()) {
 		l.gather(ch, h, buf, s.Context)
 	} else if !l.sendNow(h, buf) {
 		return false
@@ -192,7 +192,7 @@ func (ch *channel) queueSend(buf []byte, s *fabric.SendOp) error {
 // startEager queues a message with its payload, if it is small and has credit.
 func (f *flow) startEager(o *operation) bool {
 	l, cost := f.link, credit.Cost(o.size)
-	if o.size > l.eagerLimit || !f.credit.Has(credit.Bytes, cost) {
+	if !f.mayGoEager(o.size) || !f.credit.Has(credit.Bytes, cost) {
 		return false
 	}
 	f.credit.Spend(credit.Bytes, cost)

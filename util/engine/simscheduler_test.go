@@ -124,9 +124,10 @@ func (s *simScheduler) Now() time.Duration {
 	return s.net.now
 }
 
-func (s *simScheduler) Threads() int    { return s.threads }
-func (s *simScheduler) Go(f func())     { s.spawn(f).background = true }
-func (s *simScheduler) YieldGoroutine() { s.block(nil) }
+func (s *simScheduler) Threads() int         { return s.threads }
+func (s *simScheduler) OthersRunnable() bool { return s.net.oneIn(8) }
+func (s *simScheduler) Go(f func())          { s.spawn(f).background = true }
+func (s *simScheduler) YieldGoroutine()      { s.block(nil) }
 
 func (s *simScheduler) YieldThread() {
 	s.net.seen["yielded"]++
@@ -142,26 +143,36 @@ func (s *simScheduler) NewPoller() (progress.Poller, error) {
 type simSleeper struct {
 	scheduler *simScheduler
 	woken     bool
+	until     time.Duration
+	task      *simTask // that sleeps on it
 }
 
 func (s *simSleeper) Wake() { s.woken = true }
 
-func (s *simSleeper) Sleep(ctx context.Context, limit time.Duration) (timedOut bool) {
+func (s *simSleeper) WakeAfter(d time.Duration) {
+	s.until = 0
+	if d > 0 {
+		s.until = s.scheduler.net.now + d
+	}
+	if s.task != nil {
+		s.task.until = s.until
+	}
+}
+
+func (s *simSleeper) Sleep(ctx context.Context) (timedOut bool) {
 	net, t := s.scheduler.net, s.scheduler.current
 	if t == nil {
 		t = new(simTask)
 	}
-	if limit > 0 {
-		t.until = net.now + limit
-	}
-	t.followed = limit == 0 && !t.background
+	s.task, t.until = t, s.until
+	t.followed = s.until == 0 && !t.background
 	expired := func() bool { return t.until != 0 && t.until <= net.now }
 	s.scheduler.block(func() bool { return s.woken || expired() || ctx.Err() != nil })
 
 	// Like a select, it takes any one of the reasons that hold.
 	switch {
 	case expired() && (!s.woken && ctx.Err() == nil || net.oneIn(2)):
-		timedOut = true
+		timedOut, s.until = true, 0
 		if t.background {
 			net.seen["background stood by"]++
 		} else {
@@ -170,7 +181,7 @@ func (s *simSleeper) Sleep(ctx context.Context, limit time.Duration) (timedOut b
 	case ctx.Err() == nil || net.oneIn(2):
 		s.woken = false
 	}
-	t.until = 0
+	s.task, t.until = nil, 0
 	return timedOut
 }
 

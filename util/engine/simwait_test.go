@@ -22,7 +22,8 @@ type simWait struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 	over   func() bool // if true, the goroutine has no reason to sleep
-	round  *simRound   // that the end of ctx cancels, if any
+	queue  *queue
+	round  *simRound // that the end of ctx cancels, if any
 }
 
 // wait starts a goroutine, and runs it up to its first yield.
@@ -77,6 +78,7 @@ func (n *simNode) waitForCQ() {
 	c := pick(n.simNet, n.cqs...)
 	q := c.state.Load()
 	n.wait("CQ.Wait", func() bool { return q.done.Len() > 0 || q.closed }, func(w *simWait) {
+		w.queue = q
 		for again := true; again; again = !n.calm && !n.single && n.oneIn(2) {
 			into := make([]fabric.Completion, 1+n.rng.IntN(3))
 			k, err := c.Wait(w.ctx, into)
@@ -214,7 +216,8 @@ func (n *simNode) dormant() bool {
 // auditSleep looks for a lost wake-up, and disturbs nobody.
 func (n *simNode) auditSleep() {
 	for _, w := range n.waits {
-		must(w.task.runnable() || !w.over(), "node %d: a lost wake-up: %s is over, and sleeps on", n.slot, w.what)
+		taker := w.queue != nil && !w.queue.closed && slices.ContainsFunc(n.waits, func(o *simWait) bool { return o.queue == w.queue && o.task.runnable() })
+		must(w.task.runnable() || taker || !w.over(), "node %d: a lost wake-up: %s is over, and sleeps on", n.slot, w.what)
 	}
 	if !n.dormant() {
 		return

@@ -27,6 +27,13 @@ type Traits struct {
 	// Batch is the number of bytes of large payloads that the engine offers to
 	// one call of Send. Small frames wait behind that much. Default 1 MiB.
 	Batch int
+	// EagerLimit is the default of [fabric.EndpointConfig.EagerLimit] on this
+	// transport's links. Default 16 KiB.
+	EagerLimit int
+	// AwaitedLimit, if it is higher, takes the place of that default on a channel whose
+	// larger messages keep finding their receives posted, as far as there is credit.
+	// That spares them the round trip of an announcement.
+	AwaitedLimit int
 }
 
 // A Device is a transport that is open in one domain.
@@ -96,7 +103,8 @@ type Admitter interface {
 // where the peer will read it.
 type Framer interface {
 	// SendFrame sends four little-endian words, and then the payload. It takes all
-	// or, if it returns false, nothing, and then they go through Send.
+	// or, if it returns false, nothing, and then they go through Send. The upper
+	// half of a is the payload's length. See [Conn.ReceiveFrame].
 	SendFrame(a, b, c, d uint64, payload []byte) bool
 }
 

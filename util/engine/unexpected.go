@@ -50,6 +50,7 @@ func (f *flow) onUnexpected(h wire.Header, payload []byte) {
 		f.eagerEnded(h, wire.Dropped)
 	} else {
 		f.store(h, len(payload), payload)
+		f.tellIfUnawaited(len(payload))
 		if h.Has(wire.Ack) {
 			l.reply(wire.Done(h.ID(), wire.OK))
 		}
@@ -86,6 +87,11 @@ func (ep *endpoint) newMessage() *message {
 // deliver gives a stored message to a receive.
 func (ep *endpoint) deliver(m *message, o *operation) {
 	l, h := m.flow.link, m.header
+	if !m.announced() && o.takesWhole(m.payload) {
+		o.completeWith(h, l.from, m.payload)
+		ep.discard(m)
+		return
+	}
 	o.bind(h, l, m.size)
 	switch {
 	case !m.announced():

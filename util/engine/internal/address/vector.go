@@ -28,6 +28,7 @@ type Vector struct {
 	slots     []slot
 	free      []uint32
 	inserted  map[handshake.NameClaim]uint32
+	local     int // inserted names that are on this host
 	strangers strangerIndex
 }
 
@@ -139,6 +140,7 @@ func (v *Vector) insert(e Entry) fabric.Peer {
 			i = v.newSlot()
 		}
 		v.inserted[claim] = i
+		v.countLocal(e, 1)
 		v.slots[i].Entry, v.slots[i].stranger = e, nil
 	}
 	v.slots[i].inserts++
@@ -172,8 +174,22 @@ func (v *Vector) uninsert(p fabric.Peer) (last bool, err error) {
 	s.inserts--
 	if s.inserts == 0 {
 		delete(v.inserted, v.Claim(s.Entry))
+		v.countLocal(s.Entry, -1)
 	}
 	return s.inserts == 0, nil
+}
+
+func (v *Vector) countLocal(e Entry, change int) {
+	if e.resolved == nil && e.Name.Parts().Host == v.Host {
+		v.local += change
+	}
+}
+
+// Neighbours is the number of inserted ephemeral names that are on this host.
+func (v *Vector) Neighbours() int {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return v.local
 }
 
 // Lookup returns what a handle stands for.

@@ -60,7 +60,9 @@ func (f *flow) arrive(t *rapid.T, awaited bool) {
 		f.receiver.Keep(c.kind, c.cost)
 		f.stored = append(f.stored, c)
 	case c.kind == Bytes:
-		if f.receiver.Owe(c.cost) {
+		due := f.receiver.DueAfter(c.cost)
+		f.receiver.Owe(c.cost)
+		if due {
 			f.receiver.Repay()
 		}
 	default:

@@ -64,17 +64,20 @@ func (r *Receiver) Init(b *Budget, p Payer) {
 func (r *Receiver) Owed() Amounts     { return r.owed }
 func (r *Receiver) Withheld() Amounts { return r.withheld }
 
+// ToldFull is what the last call of Pay said.
+func (r *Receiver) ToldFull() bool { return r.toldFull }
+
 // Affords reports whether the sender had credit for a message that is arriving.
 func (r *Receiver) Affords(k Kind, cost int) bool {
 	return cost+r.owed[k]+r.withheld[k] <= r.grant[k]
 }
 
-// Owe frees the credit of an eager message that needs no memory, and reports
-// whether it is time to Repay.
-func (r *Receiver) Owe(cost int) (due bool) {
-	r.owed[Bytes] += cost
-	return 2*r.owed[Bytes] >= r.grant[Bytes]
-}
+// Owe frees the credit of an eager message that needs no memory. Repay must follow,
+// unless DueAfter has said that it would do nothing.
+func (r *Receiver) Owe(cost int) { r.owed[Bytes] += cost }
+
+// DueAfter reports whether owing that much more would make it time to Repay.
+func (r *Receiver) DueAfter(cost int) bool { return 2*(r.owed[Bytes]+cost) >= r.grant[Bytes] }
 
 // RefundSlot gives back the credit of an announcement that needs no memory.
 func (r *Receiver) RefundSlot() {

@@ -20,6 +20,7 @@ type log[T any] struct {
 	live    int
 	few     int // with no more elements than this, the log has too much room
 	last    Place
+	next    int // from covered up to here there are only gaps
 	indexes []index
 	covered int // no index knows a position from here on
 	steps   int // entries that searches have looked at or indexed
@@ -58,23 +59,26 @@ func (l *log[T]) AddIntoRoom(p Pattern, v *T) Place {
 	return l.last
 }
 
-// compact closes the gaps, and leaves room for as many elements again.
+// compact closes gaps, and leaves room for at least as many elements again.
 func (l *log[T]) compact() {
-	old := l.entries[l.head:]
-	to := l.entries[:0]
+	old, to := l.entries, l.entries[:0]
+	if gaps := l.next - l.covered; 2*gaps >= cap(old) && gaps > 0 && !l.oversized() {
+		// Closing only these leaves the indexes as they are.
+		l.entries = slices.Delete(old, l.covered, l.next)
+		l.head, l.next = min(l.head, l.covered), l.covered
+		return
+	}
 	if room := max(64, 2*l.live); room > cap(to) || l.oversized() {
 		to = make([]entry[T], 0, room)
 		l.indexes = nil
 	}
-	for i := 0; len(to) < l.live; i++ {
-		if old[i].value != nil {
-			to = append(to, old[i])
+	for position := l.head; len(to) < l.live; position++ {
+		if e := old[position]; e.value != nil {
+			old[position].value = nil // or the old copy would keep it alive
+			to = append(to, e)
 		}
 	}
-	if cap(to) == cap(l.entries) && len(to) > 0 {
-		clear(l.entries[len(to):]) // or the old copies would keep their values alive
-	}
-	l.entries, l.head, l.few = to, 0, 0
+	l.entries, l.head, l.few, l.next = to, 0, 0, 0
 	if cap(to) > container.Kept {
 		l.few = cap(to) / 8
 	}
@@ -97,13 +101,13 @@ func (l *log[T]) removeAt(position int) {
 	case l.oversized():
 		l.compact()
 	case l.live == 0:
-		l.entries, l.head = l.entries[:0], 0
+		l.entries, l.head, l.next = l.entries[:0], 0, 0
 		if l.covered > 0 {
 			l.forgetPositions()
 		}
 	default:
 		l.skipGaps()
-		for n := len(l.entries); n > l.covered && l.entries[n-1].value == nil; n-- {
+		for n := len(l.entries); n > max(l.covered, l.next) && l.entries[n-1].value == nil; n-- {
 			l.entries = l.entries[:n-1]
 		}
 	}
@@ -116,13 +120,12 @@ func (l *log[T]) skipGaps() {
 	}
 }
 
-// Remove takes out the element at a place.
-func (l *log[T]) Remove(p Place) {
+func (l *log[T]) positionOf(p Place) int {
 	position := l.head
 	if l.entries[position].place != p {
 		position, _ = slices.BinarySearchFunc(l.entries, p, func(e entry[T], p Place) int { return cmp.Compare(e.place, p) })
 	}
-	l.removeAt(position)
+	return position
 }
 
 // Backward goes from the newest element to the oldest. The loop must not change the queue.

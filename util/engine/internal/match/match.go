@@ -41,25 +41,38 @@ type Queue[R, M any] struct {
 	Messages Messages[M]
 }
 
-// Receives are posted receives.
+// Receives are posted receives. Those that a message has passed over are hashed, and
+// matching goes on in order behind them. So a few that stay posted for long cost the
+// other traffic next to nothing.
 type Receives[R any] struct {
 	log[R]
+	hashed int     // the receives before covered, if that is not 0
+	missed Pattern // the tag and sender of a message that matches none of those
 }
 
 // Post adds a receive.
 func (q *Receives[R]) Post(p Pattern, r *R) Place { return q.add(p, r) }
 
-// TakeOldest is Take if the oldest receive matches, and needs no call. It may return
-// nil where Take would not.
-func (q *Receives[R]) TakeOldest(tag uint64, from fabric.Peer) (r *R) {
-	if q.live > q.few {
-		if e := &q.entries[q.head]; e.Matches(tag, from) && e.value != nil {
-			r, e.value = e.value, nil
-			q.head++
-			q.live--
-		}
+// Next is Find for a message that comes in order, and needs no call. It may return
+// nil where Find would not.
+func (q *Receives[R]) Next(tag uint64, from fabric.Peer) *R {
+	if q.live > q.few && uint(q.next) < uint(len(q.entries)) && q.entries[q.next].Matches(tag, from) {
+		return q.entries[q.next].value
 	}
-	return r
+	return nil
+}
+
+// DropNext removes the receive that Next has just returned.
+func (q *Receives[R]) DropNext() {
+	q.entries[q.next].value = nil
+	q.next++
+	q.live--
+}
+
+// InOrder reports whether Next may be asked about a message: no receive that was
+// passed over matches it.
+func (q *Receives[R]) InOrder(tag uint64, from fabric.Peer) bool {
+	return q.covered == 0 || q.missed.Tag == tag && q.missed.From == from
 }
 
 // Take removes and returns the oldest receive that a message matches, or nil.
@@ -71,6 +84,21 @@ func (q *Receives[R]) Take(tag uint64, from fabric.Peer) *R {
 	r := q.entries[position].value
 	q.removeAt(position)
 	return r
+}
+
+// Remove takes out the receive at a place.
+func (q *Receives[R]) Remove(p Place) { q.removeAt(q.positionOf(p)) }
+
+func (q *Receives[R]) removeAt(position int) {
+	if position == q.next {
+		q.next++
+	} else if position < q.covered {
+		q.hashed--
+		if q.hashed == 0 {
+			q.forgetPositions()
+		}
+	}
+	q.log.removeAt(position)
 }
 
 // Find is Take, but leaves the receive where it is.
@@ -85,20 +113,36 @@ func (q *Receives[R]) search(tag uint64, from fabric.Peer) int {
 	if q.live == 0 {
 		return -1
 	}
-	q.skipGaps()
-	if q.entries[q.head].Matches(tag, from) {
-		return q.head
-	}
-	if len(q.entries)-q.head <= shortQueue {
-		for i := q.head + 1; i < len(q.entries); i++ {
-			q.steps++
-			if e := &q.entries[i]; e.value != nil && e.Matches(tag, from) {
-				return i
-			}
+	if !q.InOrder(tag, from) {
+		if position := q.lookUp(tag, from); position >= 0 {
+			return position
 		}
+	}
+	position, passed := q.next, 0
+	for ; position < len(q.entries); position++ {
+		if e := &q.entries[position]; e.value == nil {
+			if passed == 0 {
+				q.next++
+			}
+		} else if e.Matches(tag, from) {
+			break
+		} else {
+			passed++
+		}
+	}
+	if passed > 0 && len(q.entries)-q.next > shortQueue {
+		q.hashUpTo(position, passed)
+	}
+	q.steps += passed
+	q.missed = Pattern{Tag: tag, From: from}
+	if position == len(q.entries) {
 		return -1
 	}
-	x := q.index()
+	return position
+}
+
+func (q *Receives[R]) lookUp(tag uint64, from fabric.Peer) int {
+	x := &q.indexes[0]
 	var oldest link
 	for _, s := range x.shapes {
 		c := x.chain(s.pattern(tag, from))
@@ -113,20 +157,18 @@ func (q *Receives[R]) search(tag uint64, from fabric.Peer) int {
 	return int(oldest) - 1
 }
 
-// index brings up to date the one index, which has each receive under its own pattern.
-func (q *Receives[R]) index() *index {
+// hashUpTo adds so many receives, from next to end, to the one index. That has each
+// under its own pattern.
+func (q *Receives[R]) hashUpTo(end, count int) {
 	if q.indexes == nil {
 		q.indexes = make([]index, 1)
 	}
 	x := &q.indexes[0]
-	if q.covered == len(q.entries) {
-		return x
-	}
 	if q.covered == 0 {
-		x.shapes = x.shapes[:0]
+		x.shapes, q.hashed = x.shapes[:0], 0
 	}
-	for i := x.prepare(q.head, len(q.entries)); i < len(q.entries); i++ {
-		q.steps++
+	q.skipGaps()
+	for i := x.prepare(q.head, end); i < end; i++ {
 		if e := &q.entries[i]; e.value != nil {
 			if !slices.Contains(x.shapes, e.shape()) {
 				x.shapes = append(x.shapes, e.shape())
@@ -134,8 +176,8 @@ func (q *Receives[R]) index() *index {
 			x.add(e.Pattern, i)
 		}
 	}
-	q.covered = len(q.entries)
-	return x
+	q.hashed += count
+	q.covered, q.next = end, end
 }
 
 // Messages are those that came before their receives.
@@ -156,6 +198,9 @@ func (q *Messages[M]) Find(p Pattern) *M {
 	}
 	return q.search(p)
 }
+
+// Remove takes out the message at a place.
+func (q *Messages[M]) Remove(p Place) { q.removeAt(q.positionOf(p)) }
 
 func (q *Messages[M]) search(p Pattern) *M {
 	if e := &q.entries[q.head]; p.Matches(e.Tag, e.From) {

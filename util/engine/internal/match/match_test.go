@@ -80,8 +80,13 @@ func (m *model) findReceive(take bool) {
 		m.expect(m.receives, i, m.queue.Receives.Find(p.Tag, p.From))
 		return
 	}
-	taken := m.queue.Receives.TakeOldest(p.Tag, p.From)
-	if taken == nil {
+	var taken *element
+	if m.queue.Receives.InOrder(p.Tag, p.From) {
+		taken = m.queue.Receives.Next(p.Tag, p.From)
+	}
+	if taken != nil {
+		m.queue.Receives.DropNext()
+	} else {
 		taken = m.queue.Receives.Take(p.Tag, p.From)
 	}
 	m.expect(m.receives, i, taken)
@@ -101,10 +106,10 @@ func (m *model) findMessage(take bool) {
 }
 
 // remove takes out the oldest, the newest or any element, since each has its own path.
-func (m *model) remove(l *log[element], list *[]*element) {
+func (m *model) remove(remove func(Place), list *[]*element) {
 	if n := len(*list); n > 0 {
 		i := []int{0, n - 1, m.random.IntN(n)}[m.random.IntN(3)]
-		l.Remove((*list)[i].place)
+		remove((*list)[i].place)
 		*list = slices.Delete(*list, i, i+1)
 	}
 }
@@ -120,8 +125,8 @@ func (m *model) run(steps, adds int) {
 			m.findReceive(k < 45)
 			m.findMessage(k < 45)
 		default:
-			m.remove(&m.queue.Receives.log, &m.receives)
-			m.remove(&m.queue.Messages.log, &m.messages)
+			m.remove(m.queue.Receives.Remove, &m.receives)
+			m.remove(m.queue.Messages.Remove, &m.messages)
 		}
 	}
 	m.compare(&m.queue.Receives.log, m.receives)

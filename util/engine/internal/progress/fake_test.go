@@ -34,8 +34,8 @@ type fake struct {
 type task struct {
 	resume func() (struct{}, bool)
 	yield  func(struct{}) bool
-	wakes  func() bool // while it sleeps
-	timed  bool
+	wakes  func() bool   // while it sleeps
+	until  time.Duration // when its sleep times out, or 0
 }
 
 const pollTime = 100 * time.Nanosecond
@@ -114,7 +114,7 @@ func (f *fake) requireAtRest() {
 	f.pass(4 * standBack)
 	require.Equal(f.t, polls, f.loop.Polls(), "an idle loop is polled")
 	require.Equal(f.t, wakeUps, f.wakeUps, "an idle loop wakes goroutines")
-	require.False(f.t, slices.ContainsFunc(f.tasks, func(t *task) bool { return t.timed }), "an idle loop keeps a timer")
+	require.False(f.t, slices.ContainsFunc(f.tasks, func(t *task) bool { return t.until != 0 }), "an idle loop keeps a timer")
 }
 
 func (f *fake) block(wakes func() bool) {
@@ -139,6 +139,7 @@ func (f *fake) Go(run func()) {
 
 func (f *fake) Now() time.Duration         { return f.now }
 func (f *fake) Threads() int               { return 4 }
+func (f *fake) OthersRunnable() bool       { return false }
 func (f *fake) YieldGoroutine()            { f.block(nil) }
 func (f *fake) YieldThread()               { f.block(nil) }
 func (f *fake) NewSleeper() Sleeper        { return &fakeSleeper{fake: f} }
@@ -147,17 +148,32 @@ func (f *fake) NewPoller() (Poller, error) { return f, nil }
 type fakeSleeper struct {
 	fake  *fake
 	woken bool
+	until time.Duration
+	task  *task // that sleeps on it
 }
 
 func (s *fakeSleeper) Wake() { s.woken = true }
 
-func (s *fakeSleeper) Sleep(ctx context.Context, limit time.Duration) (timedOut bool) {
+func (s *fakeSleeper) WakeAfter(d time.Duration) {
+	s.until = 0
+	if d > 0 {
+		s.until = s.fake.now + d
+	}
+	if s.task != nil {
+		s.task.until = s.until
+	}
+}
+
+func (s *fakeSleeper) Sleep(ctx context.Context) (timedOut bool) {
 	f := s.fake
-	t, until := f.current, f.now+limit
-	t.timed = limit > 0
-	f.block(func() bool { return s.woken || t.timed && f.now >= until || ctx.Err() != nil })
+	t := f.current
+	s.task, t.until = t, s.until
+	f.block(func() bool { return s.woken || t.until != 0 && f.now >= t.until || ctx.Err() != nil })
 	timedOut = !s.woken && ctx.Err() == nil
-	t.timed, s.woken = false, false
+	if timedOut {
+		s.until = 0
+	}
+	s.task, t.until, s.woken = nil, 0, false
 	return timedOut
 }
 

@@ -3,29 +3,39 @@ package progress
 import "time"
 
 const (
-	spinStride   = 16                    // empty polls between two readings of the clock
-	yieldAfter   = 8 * time.Microsecond  // of spinning, before other threads get a turn
-	shareAfter   = 25 * time.Microsecond // and before other goroutines do
-	crowdedYield = 2 * time.Microsecond  // a longer yield means that another thread ran
-	hoggedYield  = 2 * time.Millisecond  // and one this long, that it does not yield in turn
-	hoggedFor    = 50 * time.Millisecond // so for this long, sleep at once: waking preempts it
+	spinStride = 16                   // empty polls between two readings of the clock
+	yieldAfter = 8 * time.Microsecond // of spinning, before other threads get a turn
+	lookAfter  = 2 * time.Microsecond // and before a look for goroutines that want this thread
+
+	crowdedYield  = 2 * time.Microsecond // a longer yield means that another thread ran
+	crowdedFor    = 64                   // quick yields in a row that show it to be over
+	crowdedYields = 200                  // before a sleep; time says little while others run
+	lookEvery     = 16                   // of those yields
+
+	hoggedYield = 2 * time.Millisecond  // a yield this long went to a thread that does not yield in turn
+	hoggedFor   = 50 * time.Millisecond // so for this long, sleep at once: waking preempts it
+
+	sharedFor   = 16 // looks in a row that find no other goroutine, before they are made later
+	longSleep   = 4  // times Spin: no spinning would have spared such a sleep
+	futileAfter = 2  // long sleeps in a row, after which a wait does not spin
 )
 
 // Idle is the policy of a wait that finds nothing to do. It is a function of counts
 // and times alone.
 type Idle struct {
-	Spin      time.Duration // how long to poll before sleeping
-	OneThread bool          // other goroutines run only if this one gives way
+	Spin time.Duration // how long to poll before sleeping
 
-	crowded     bool // the last yield let another thread run
+	crowded     int // see crowdedFor
+	shared      int // see sharedFor
+	longSleeps  int
 	hoggedUntil time.Duration
 }
 
 // A Spell is a run of polls that found nothing. The zero value starts one.
 type Spell struct {
-	polls          int
-	timed, shared  bool
-	since, yielded time.Duration
+	polls, yields          int
+	timed                  bool
+	since, yielded, lookAt time.Duration
 }
 
 // A Step is what to do after an empty poll.
@@ -33,39 +43,68 @@ type Step uint8
 
 // The steps.
 const (
-	PollAgain Step = iota
-	YieldThread
-	Sleep
+	PollAgain   Step = iota
+	YieldThread      // and then call Yielded
+	LookAround       // for goroutines that wait for a thread, and then call Looked
+	Sleep            // and then call Slept
 )
 
 // Due counts an empty poll, and reports whether to read the clock and call Next.
 func (p *Idle) Due(s *Spell) bool {
 	s.polls++
-	return s.polls%spinStride == 0 || p.crowded
+	return s.polls%spinStride == 0 || p.crowded > 0 || s.polls == 1 && p.shared|p.longSleeps != 0
 }
 
 // Next chooses the next step.
 func (p *Idle) Next(s *Spell, now time.Duration) Step {
+	if !s.timed {
+		s.timed, s.since, s.yielded, s.lookAt = true, now, now, now+lookAfter
+		if p.shared > 0 {
+			s.lookAt = now
+		}
+	}
 	switch {
-	case !s.timed:
-		s.timed, s.since, s.yielded = true, now, now
-	case now-s.since >= p.Spin || now < p.hoggedUntil:
+	case p.Spin < 0 || p.longSleeps >= futileAfter || now < p.hoggedUntil:
 		return Sleep
-	case p.crowded || now-s.yielded >= yieldAfter:
+	case now >= s.lookAt && (p.crowded == 0 || p.shared > 0 || s.yields%lookEvery == lookEvery-1):
+		return LookAround
+	case p.crowded > 0 && s.yields < crowdedYields:
+		return YieldThread
+	case now-s.since >= p.Spin:
+		return Sleep
+	case now-s.yielded >= yieldAfter:
 		return YieldThread
 	}
 	return PollAgain
 }
 
-// Yielded learns from how long a YieldThread took, and reports whether other
-// goroutines should have a turn too. They come late if there is a thread to spare
-// for them: giving way would wake it, and so crowd the processors.
-func (p *Idle) Yielded(s *Spell, from, to time.Duration) (giveWay bool) {
-	s.yielded, p.crowded = to, to-from > crowdedYield
+// Yielded learns from how long a YieldThread took.
+func (p *Idle) Yielded(s *Spell, from, to time.Duration) {
+	s.yielded = to
+	s.yields++
+	p.crowded = max(p.crowded-1, 0)
+	if to-from > crowdedYield {
+		p.crowded = crowdedFor
+	}
 	if to-from > hoggedYield {
 		p.hoggedUntil = to + hoggedFor
 	}
-	giveWay = p.OneThread || !s.shared && from-s.since >= shareAfter
-	s.shared = s.shared || giveWay
-	return giveWay
+}
+
+// Looked learns from a LookAround, and reports whether recent ones have found others.
+func (p *Idle) Looked(s *Spell, now time.Duration, othersWait bool) (often bool) {
+	s.lookAt = now + yieldAfter
+	p.shared = max(p.shared-1, 0)
+	if othersWait {
+		p.shared = sharedFor
+	}
+	return p.shared > 0
+}
+
+// Slept learns from how long a Sleep took.
+func (p *Idle) Slept(d time.Duration) {
+	p.longSleeps++
+	if d < longSleep*p.Spin {
+		p.longSleeps = 0
+	}
 }

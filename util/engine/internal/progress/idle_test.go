@@ -9,70 +9,92 @@ import (
 
 const us = time.Microsecond
 
-func TestIdleSteps(t *testing.T) {
-	type look struct {
-		at   time.Duration
-		want Step
+// An idler follows a policy through one spell, in a world that the test describes.
+type idler struct {
+	yieldTakes time.Duration
+	othersWait bool
+
+	took                 time.Duration
+	polls, yields, looks int
+}
+
+func (w idler) spell(p *Idle, start time.Duration) idler {
+	var s Spell
+	for {
+		w.polls++
+		w.took += 50
+		if !p.Due(&s) {
+			continue
+		}
+		switch now := start + w.took; p.Next(&s, now) {
+		case Sleep:
+			return w
+		case YieldThread:
+			w.yields++
+			w.took += w.yieldTakes
+			p.Yielded(&s, now, now+w.yieldTakes)
+		case LookAround:
+			w.looks++
+			p.Looked(&s, now, w.othersWait)
+		}
 	}
-	for _, c := range []struct {
-		name  string
-		idle  Idle
-		looks []look
-	}{
-		{"polls, yields, then sleeps", Idle{Spin: 50 * us}, []look{{100 * us, PollAgain}, {107 * us, PollAgain}, {108 * us, YieldThread}, {149 * us, YieldThread}, {150 * us, Sleep}}},
-		{"a short spin never yields", Idle{Spin: 5 * us}, []look{{us, PollAgain}, {5 * us, PollAgain}, {9 * us, Sleep}}},
-		{"no spin", Idle{Spin: -1}, []look{{us, PollAgain}, {us, Sleep}}},
-		{"crowded", Idle{Spin: 50 * us, crowded: true}, []look{{us, PollAgain}, {us, YieldThread}, {51 * us, Sleep}}},
-		{"hogged", Idle{Spin: 50 * us, hoggedUntil: 3 * us}, []look{{us, PollAgain}, {2 * us, Sleep}}},
-		{"hogged no longer", Idle{Spin: 50 * us, hoggedUntil: 2 * us}, []look{{us, PollAgain}, {2 * us, PollAgain}}},
-	} {
+}
+
+func TestWithACoreOfItsOwnAWaitSpinsForItsTime(t *testing.T) {
+	got := idler{}.spell(&Idle{Spin: 50 * us}, time.Second)
+	require.InDelta(t, 50*us, got.took, float64(3*us))
+	require.InDelta(t, 6, got.yields, 1)
+	require.InDelta(t, 6, got.looks, 1)
+
+	got = idler{}.spell(&Idle{Spin: -1}, time.Second)
+	require.Equal(t, spinStride, got.polls)
+	require.Zero(t, got.yields+got.looks)
+}
+
+func TestACrowdedWaitCountsYieldsAndNotTime(t *testing.T) {
+	p := &Idle{Spin: 50 * us}
+	idler{yieldTakes: 30 * us}.spell(p, time.Second)
+	got := idler{yieldTakes: 30 * us}.spell(p, 2*time.Second)
+	require.Equal(t, crowdedYields, got.yields)
+	require.Equal(t, got.yields+got.looks+1, got.polls, "each empty poll is followed by a step")
+	require.InDelta(t, crowdedYields/lookEvery, got.looks, 1)
+
+	got = idler{}.spell(p, 3*time.Second)
+	require.InDelta(t, crowdedFor, got.yields, 7, "quick yields end it")
+}
+
+func TestBesideABusyThreadAWaitSleepsAtOnce(t *testing.T) {
+	p := &Idle{Spin: 50 * us}
+	require.Equal(t, 1, idler{yieldTakes: 2 * hoggedYield}.spell(p, time.Second).yields)
+	require.Zero(t, idler{}.spell(p, time.Second+hoggedFor/2).yields)
+	require.Positive(t, idler{}.spell(p, time.Second+2*hoggedFor).yields)
+}
+
+func TestAWaitLooksAtOnceWhereOtherGoroutinesWereWaiting(t *testing.T) {
+	firstStep := func(p *Idle) Step {
 		var s Spell
-		for _, l := range c.looks {
-			require.Equal(t, l.want, c.idle.Next(&s, l.at), "%s, at %v", c.name, l.at)
+		if !p.Due(&s) {
+			return PollAgain
 		}
+		return p.Next(&s, 9*time.Second)
 	}
+	p := &Idle{Spin: 50 * us}
+	require.Equal(t, PollAgain, firstStep(p))
+	idler{othersWait: true}.spell(p, time.Second)
+	require.Equal(t, LookAround, firstStep(p))
+	for range sharedFor {
+		idler{}.spell(p, 2*time.Second)
+	}
+	require.Equal(t, PollAgain, firstStep(p))
 }
 
-func TestIdleLearnsFromAYield(t *testing.T) {
-	for _, c := range []struct {
-		name   string
-		took   time.Duration
-		looks  int  // at the clock, in four strides of polls
-		next   Step // straight after it
-		inTime Step // the second step of a spell much later
-	}{
-		{"nobody else ran", crowdedYield, 4, PollAgain, PollAgain},
-		{"another thread ran", crowdedYield + 1, 4 * spinStride, YieldThread, YieldThread},
-		{"another thread kept the processor", hoggedYield + 1, 4 * spinStride, Sleep, YieldThread},
-	} {
-		idle, s := Idle{Spin: time.Second}, Spell{}
-		idle.Next(&s, us)
-		idle.Yielded(&s, 10*us, 10*us+c.took)
-		looks := 0
-		for range 4 * spinStride {
-			if idle.Due(&s) {
-				looks++
-			}
-		}
-		require.Equal(t, c.looks, looks, c.name)
-		require.Equal(t, c.next, idle.Next(&s, 10*us+c.took), c.name)
-
-		later, s := 10*us+c.took+hoggedFor, Spell{}
-		idle.Next(&s, later)
-		require.Equal(t, c.inTime, idle.Next(&s, later), c.name)
-		idle.Yielded(&s, later, later)
-		require.Equal(t, PollAgain, idle.Next(&s, later), "%s, and then a yield was quick", c.name)
+func TestSpinningStopsWhileItSparesNoSleep(t *testing.T) {
+	p := &Idle{Spin: 50 * us}
+	for range futileAfter {
+		require.Greater(t, idler{}.spell(p, time.Second).took, 40*us)
+		p.Slept(time.Millisecond)
 	}
-}
-
-func TestIdleGivesWayToGoroutines(t *testing.T) {
-	for oneThread, want := range map[bool][]bool{false: {false, true, false}, true: {true, true, true}} {
-		idle, s := Idle{Spin: time.Second, OneThread: oneThread}, Spell{}
-		idle.Next(&s, 0)
-		var got []bool
-		for _, at := range []time.Duration{shareAfter - 1, shareAfter, 2 * shareAfter} {
-			got = append(got, idle.Yielded(&s, at, at))
-		}
-		require.Equal(t, want, got, "one thread: %v", oneThread)
-	}
+	require.Equal(t, 1, idler{}.spell(p, time.Second).polls)
+	p.Slept(30 * us)
+	require.Greater(t, idler{}.spell(p, time.Second).took, 40*us)
 }

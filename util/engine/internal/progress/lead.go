@@ -12,6 +12,9 @@ import (
 // waits. So once that has happened often, nobody is called. One goroutine stands
 // by instead: it sleeps on a timer, and leads only if nobody has polled meanwhile.
 //
+// One poll may end many waits. Nobody leads until all of those goroutines have run,
+// so they do not fight a poller for the lock, and what they send leaves together.
+//
 // The background goroutine of automatic progress is a waiter whose wait lasts as
 // long as the loop. It is never called, and only ever stands by.
 
@@ -25,13 +28,15 @@ const (
 )
 
 type leadership struct {
-	leader     *waiter
-	standby    *waiter
-	followers  container.List[waiter] // the last is the one to call
-	callers    int                    // in Wait
-	turn       uint64
-	leftAt     time.Duration // when a leader left others behind, if that is being timed
-	quickTimes int           // returns in a row that were quick
+	leader       *waiter
+	standby      *waiter
+	standbyPolls uint64                 // the count of polls when its timer was set
+	followers    container.List[waiter] // the last is the one to call
+	woken        int                    // followers whose wait is over, and that have yet to run
+	callers      int                    // in Wait
+	turn         uint64
+	leftAt       time.Duration // when a leader left others behind, if that is being timed
+	quickTimes   int           // returns in a row that were quick
 
 	background *waiter
 	exited     Sleeper // woken when the background goroutine has ended
@@ -41,7 +46,10 @@ func (l *Loop) takeLead(w *waiter) {
 	ws := &l.waiting
 	ws.turn++
 	ws.callers++
-	w.turn, ws.leader = ws.turn, w
+	w.turn = ws.turn
+	if ws.woken == 0 {
+		ws.leader = w
+	}
 	if ws.leftAt != 0 {
 		ws.quickTimes++
 		if l.Now()-ws.leftAt > quickReturn {
@@ -71,7 +79,7 @@ func (ws *leadership) standsBack(w *waiter) bool {
 
 func (l *Loop) mayLead(w *waiter) bool {
 	ws := &l.waiting
-	if ws.leader == nil && !ws.standsBack(w) {
+	if ws.leader == nil && ws.woken == 0 && !ws.standsBack(w) {
 		ws.leader = w
 	}
 	return ws.leader == w
@@ -97,6 +105,9 @@ func (l *Loop) stepDown(w *waiter) {
 		return
 	}
 	ws.leader = nil
+	if ws.woken > 0 {
+		return
+	}
 	next := ws.followers.Last()
 	if next != nil && !ws.standsBack(next) {
 		if !next.called {
@@ -109,8 +120,16 @@ func (l *Loop) stepDown(w *waiter) {
 		next = ws.background
 	}
 	if next != nil && ws.standby == nil {
-		ws.standby = next
-		next.sleeper.Wake() // to start its timer
+		ws.standby, ws.standbyPolls = next, l.polls
+		next.sleeper.WakeAfter(standBack)
+	}
+}
+
+// relieveStandby stops the timer of the one that stands by, if any does.
+func (ws *leadership) relieveStandby() {
+	if ws.standby != nil {
+		ws.standby.sleeper.WakeAfter(0)
+		ws.standby = nil
 	}
 }
 
@@ -130,21 +149,26 @@ func (l *Loop) follow(ctx context.Context, w *waiter) {
 	}
 
 	for ws.leader != w && !w.over() && ctx.Err() == nil {
-		polls := l.polls
-		timedOut := l.sleep(ctx, w)
+		timedOut := l.sleep(ctx, w) && ws.standby == w
+		if w.woken {
+			l.resume(w)
+		}
 		switch {
 		case ws.leader == nil && w.called:
 			ws.leader = w
-		case ws.leader == nil && timedOut && l.polls == polls:
+		case ws.leader == nil && timedOut && l.polls == ws.standbyPolls:
 			ws.leader, ws.quickTimes, w.overtaken = w, 0, 0
 		case ws.standby == w && ws.leader != nil && l.parked:
-			ws.standby = nil // an idle loop needs no timer
+			ws.relieveStandby()
+		case ws.standby == w:
+			ws.standbyPolls = l.polls
+			w.sleeper.WakeAfter(standBack)
 		}
 		w.called = false
 	}
 
 	if ws.standby == w {
-		ws.standby = nil
+		ws.relieveStandby()
 	}
 	w.called = false
 	if w != ws.background {
@@ -153,18 +177,28 @@ func (l *Loop) follow(ctx context.Context, w *waiter) {
 	w.signal.sleepers.Remove(&w.inSignal)
 }
 
+// resume is the first step of a follower that was woken because its wait is over.
+func (l *Loop) resume(w *waiter) {
+	ws := &l.waiting
+	if ws.woken == 1 && l.HasDeferred() {
+		l.FlushDeferred() // first, since it may wake w again
+	}
+	w.woken = false
+	ws.woken--
+	if ws.leader == nil && !w.over() { // another has taken what it was woken for
+		l.stepDown(w)
+	}
+}
+
 // sleep releases the lock until w is woken or, if it stands by, for a spell.
 func (l *Loop) sleep(ctx context.Context, w *waiter) (timedOut bool) {
-	var limit time.Duration
-	if l.waiting.standby == w {
-		limit = standBack
-	}
 	l.Unlock()
-	for w.sleeper.Sleep(ctx, limit) {
+	for w.sleeper.Sleep(ctx) {
 		// A lock that is taken shows a busy caller, who need not be disturbed.
 		if l.mu.TryLock() {
 			return true
 		}
+		w.sleeper.WakeAfter(standBack)
 	}
 	l.Lock()
 	return false
@@ -196,6 +230,6 @@ func (l *Loop) startBackground() {
 // lock must not be held.
 func (l *Loop) Join() {
 	if l != nil && !l.manual {
-		l.waiting.exited.Sleep(context.Background(), 0)
+		l.waiting.exited.Sleep(context.Background())
 	}
 }

@@ -112,7 +112,7 @@ func TestLeadIsHandedOn(t *testing.T) {
 					f.arrive(&callers[i].count)
 					f.pass(100 * us)
 					require.True(t, callers[i].returned)
-					require.LessOrEqual(t, f.wakeUps-before, 2)
+					require.LessOrEqual(t, f.wakeUps-before, 3) // the leader, the caller, and the next leader
 				}
 				f.requireAtRest()
 			})
@@ -170,7 +170,7 @@ func TestBackgroundWorksWithNoCaller(t *testing.T) {
 		f.pass(limit)
 		require.EqualValues(t, i+1, c.Value)
 		f.requireAtRest()
-		f.busyCaller(1, f.loop.Poll) // after which it stands back for a while
+		f.busyCaller(1, func() { f.loop.Poll() }) // after which it stands back for a while
 	}
 	f.close()
 }

@@ -60,6 +60,10 @@ type Loop struct {
 	deferred []*Output // to flush at the next poll
 	jobs     []func()
 
+	// For MayDefer.
+	oneThread                 bool
+	deferredAt, cautiousUntil time.Duration
+
 	clockRead, epollAsked, swept time.Duration // when each was last done
 	keen                         int           // polls that are still to ask epoll
 
@@ -81,7 +85,7 @@ func New(cfg Config) (*Loop, error) {
 		return nil, err
 	}
 	l := &Loop{manual: cfg.Manual, unlocked: cfg.Unlocked, scheduler: cfg.Scheduler, poller: poller, log: cfg.Log}
-	l.waiting.idle = Idle{Spin: cfg.Spin, OneThread: cfg.Scheduler.Threads() == 1}
+	l.waiting.idle, l.oneThread = Idle{Spin: cfg.Spin}, cfg.Scheduler.Threads() == 1
 	l.waiting.armAndUnlock = l.armAndUnlock
 	if !l.manual {
 		l.startBackground()
@@ -177,24 +181,17 @@ func (l *Loop) Sources() int { return len(l.sources) }
 // Poller holds the descriptors that polls serve. It needs no lock.
 func (l *Loop) Poller() Poller { return l.poller }
 
-// Poll makes progress for a caller that will not wait. It may release the lock meanwhile.
-func (l *Loop) Poll() {
-	if l.contended.Load() > 0 {
-		l.giveWay()
-	}
-	l.poll()
-}
-
-// poll looks once at all that may have work, and reports whether any had.
-func (l *Loop) poll() (busy bool) {
+// Poll looks once at all that may have work, and reports whether any had. It may
+// release the lock meanwhile.
+func (l *Loop) Poll() (busy bool) {
 	l.AssertLocked()
 	l.polls++
 	l.countdown--
 	thorough := false
-	l.polling = true
-	if l.countdown <= 0 || l.parked || l.armed != 0 || len(l.deferred) != 0 {
+	if l.countdown <= 0 || l.parked || l.armed|len(l.deferred)|int(l.contended.Load()) != 0 {
 		busy, thorough = l.beginPoll()
 	}
+	l.polling = true
 	for _, s := range l.sources {
 		if s.Poll(thorough) {
 			busy = true
@@ -208,9 +205,13 @@ func (l *Loop) poll() (busy bool) {
 }
 
 func (l *Loop) beginPoll() (busy, thorough bool) {
+	if l.contended.Load() > 0 {
+		l.giveWay()
+	}
 	if l.closed {
 		return false, false
 	}
+	l.polling = true
 	l.interrupt() // polling undoes the arming
 	if len(l.deferred) > 0 {
 		l.FlushDeferred()
@@ -236,6 +237,7 @@ func (l *Loop) beginPoll() (busy, thorough bool) {
 	}
 	if now-l.swept >= sweepEvery {
 		l.swept, thorough = now, true
+		l.oneThread = l.scheduler.Threads() == 1
 	}
 	return busy, thorough
 }

@@ -37,7 +37,7 @@ func TestUnlockDoesWhatTheCallHasLeft(t *testing.T) {
 	require.True(t, f.loop.Settled())
 	require.Equal(t, []int{1, 1, 0}, []int{jobs, lone.flushes, burst.flushes})
 	require.True(t, burst.Deferred())
-	f.locked(f.loop.Poll)
+	f.locked(func() { f.loop.Poll() })
 	require.Equal(t, 1, burst.flushes)
 	require.False(t, f.loop.HasDeferred())
 }

@@ -1,5 +1,7 @@
 package progress
 
+import "time"
+
 // A Flusher has bytes to hand to a transport.
 type Flusher interface {
 	Flush()
@@ -28,17 +30,41 @@ func (l *Loop) FlushSoon(o *Output) {
 // DeferFlush leaves an output for the next poll.
 func (l *Loop) DeferFlush(o *Output) {
 	if !o.deferred {
+		if len(l.deferred) == 0 && !l.manual {
+			l.deferredAt = l.Now()
+		}
 		o.deferred = true
 		l.deferred = append(l.deferred, o)
 		l.WakePoller()
 	}
 }
 
+// With automatic progress, what is deferred must leave in about a millisecond even if
+// its sender goes on to compute. That takes a thread for the background goroutine.
+const (
+	lateFlush   = 3 * time.Millisecond // shows that there was none to spare
+	cautiousFor = time.Second
+)
+
+// MayDefer reports whether it is safe to hold output back without being asked to.
+func (l *Loop) MayDefer() bool {
+	return l.manual || !l.oneThread && l.clockRead >= l.cautiousUntil
+}
+
+// OthersWoken reports whether goroutines whose waits are over have yet to run. They
+// may well send too, and the last of them flushes what has been deferred.
+func (l *Loop) OthersWoken() bool { return l.waiting.woken > 0 }
+
 // HasDeferred reports whether any output waits for the next poll.
 func (l *Loop) HasDeferred() bool { return len(l.deferred) > 0 }
 
 // FlushDeferred flushes those outputs now.
 func (l *Loop) FlushDeferred() {
+	if len(l.deferred) > 0 && !l.manual {
+		if now := l.Now(); now-l.deferredAt > lateFlush {
+			l.cautiousUntil = now + cautiousFor
+		}
+	}
 	for i, o := range l.deferred {
 		l.deferred[i], o.deferred = nil, false
 		l.FlushSoon(o)

@@ -162,7 +162,11 @@ func (p *epoll) Park(ctx context.Context, lastLook func() bool) error {
 func (p *epoll) read(uintptr) (ready bool) {
 	lastLook := p.lastLook
 	p.lastLook = nil
-	return lastLook == nil || !lastLook()
+	if lastLook == nil {
+		sys.WakeMonitor()
+		return true
+	}
+	return !lastLook()
 }
 
 func (p *epoll) joinRuntime() error {

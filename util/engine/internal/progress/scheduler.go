@@ -3,6 +3,8 @@ package progress
 import (
 	"context"
 	"runtime"
+	"runtime/metrics"
+	"sync"
 	"time"
 
 	"github.com/weft-fabric/weft/internal/sys"
@@ -15,6 +17,8 @@ type Scheduler interface {
 	Now() time.Duration
 	// Threads is the number of goroutines that can run at once.
 	Threads() int
+	// OthersRunnable reports whether some goroutine is waiting for a thread.
+	OthersRunnable() bool
 	// Go starts a goroutine.
 	Go(func())
 	// YieldGoroutine lets other goroutines run, and YieldThread other threads.
@@ -26,9 +30,11 @@ type Scheduler interface {
 
 // A Sleeper is where one goroutine at a time sleeps.
 type Sleeper interface {
-	// Sleep returns at a Wake, when ctx ends, or when the limit has passed, which it
-	// reports. A limit of 0 is none.
-	Sleep(ctx context.Context, limit time.Duration) (timedOut bool)
+	// Sleep returns at a Wake, when ctx ends, or when the time of WakeAfter has come,
+	// which it reports.
+	Sleep(ctx context.Context) (timedOut bool)
+	// WakeAfter sets that time, once, or with 0 clears it. It wakes nobody meanwhile.
+	WakeAfter(time.Duration)
 	// Wake ends the present Sleep, or else the next.
 	Wake()
 }
@@ -43,31 +49,46 @@ func (Runtime) Threads() int               { return runtime.GOMAXPROCS(0) }
 func (Runtime) Go(f func())                { go f() }
 func (Runtime) YieldGoroutine()            { runtime.Gosched() }
 func (Runtime) YieldThread()               { sys.Yield() }
-func (Runtime) NewSleeper() Sleeper        { return &sleeper{woken: make(chan struct{}, 1)} }
 func (Runtime) NewPoller() (Poller, error) { return newEpoll() }
+
+var runnableSamples = sync.Pool{New: func() any { // any: as in sync
+	return &[1]metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}}
+}}
+
+func (Runtime) OthersRunnable() bool {
+	sample := runnableSamples.Get().(*[1]metrics.Sample)
+	defer runnableSamples.Put(sample)
+	metrics.Read(sample[:])
+	return sample[0].Value.Uint64() > 0
+}
+
+func (Runtime) NewSleeper() Sleeper {
+	s := &sleeper{woken: make(chan struct{}, 1), timer: time.NewTimer(time.Hour)}
+	s.timer.Stop()
+	return s
+}
 
 type sleeper struct {
 	woken chan struct{}
 	timer *time.Timer
 }
 
-func (s *sleeper) Sleep(ctx context.Context, limit time.Duration) (timedOut bool) {
-	var expired <-chan time.Time
-	if limit > 0 {
-		if s.timer == nil {
-			s.timer = time.NewTimer(limit)
-		}
-		s.timer.Reset(limit)
-		defer s.timer.Stop()
-		expired = s.timer.C
-	}
+func (s *sleeper) Sleep(ctx context.Context) (timedOut bool) {
 	select {
-	case <-expired:
+	case <-s.timer.C:
 		return true
 	case <-s.woken:
 	case <-ctx.Done():
 	}
 	return false
+}
+
+func (s *sleeper) WakeAfter(d time.Duration) {
+	if d > 0 {
+		s.timer.Reset(d)
+	} else {
+		s.timer.Stop()
+	}
 }
 
 func (s *sleeper) Wake() {

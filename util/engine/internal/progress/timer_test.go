@@ -102,7 +102,7 @@ func TestTimerFiresForASlowCaller(t *testing.T) {
 	timer := f.loop.NewTimer(func() {})
 	f.locked(func() { timer.Reset(3 * time.Second) })
 	for range 4 {
-		f.locked(f.loop.Poll)
+		f.locked(func() { f.loop.Poll() })
 		f.now += time.Second
 	}
 	require.False(t, timer.Running())

@@ -54,6 +54,7 @@ type waiter struct {
 	overtaken int    // times that others have polled while it led
 	parked    bool   // or about to be
 	called    bool   // to lead
+	woken     bool   // since its wait is over, and has yet to run
 	sleeper   Sleeper
 
 	inSignal, inFollowers container.Node[waiter]
@@ -122,14 +123,37 @@ func (l *Loop) Wake(s *Signal) {
 
 func (l *Loop) wake(s *Signal) {
 	for w := range s.sleepers.All() {
-		switch {
-		case !w.over():
-		case w.parked:
-			l.interrupt()
-		default:
-			w.sleeper.Wake()
+		if w.over() {
+			l.wakeWaiter(w)
 		}
 	}
+}
+
+// WakeOne is Wake for a change that one waiter will use up, where all on s wait for
+// the same thing. The next call wakes another, also if this one has yet to run.
+func (l *Loop) WakeOne(s *Signal) {
+	if s.Watched() {
+		l.wakeFirst(s)
+	}
+}
+
+func (l *Loop) wakeFirst(s *Signal) {
+	w := s.sleepers.First()
+	s.sleepers.Remove(&w.inSignal)
+	s.sleepers.Push(&w.inSignal)
+	l.wakeWaiter(w)
+}
+
+func (l *Loop) wakeWaiter(w *waiter) {
+	if w.parked {
+		l.interrupt()
+		return
+	}
+	if !w.woken {
+		w.woken = true
+		l.waiting.woken++
+	}
+	w.sleeper.Wake()
 }
 
 // WakeAll has every waiter look at its condition again.
@@ -152,15 +176,17 @@ func (l *Loop) spin(ctx context.Context, w *waiter) (idle bool) {
 	var spell Spell
 	for {
 		polls := l.polls + 1
-		if l.poll() {
+		if l.Poll() {
 			spell = Spell{polls: spell.polls}
 		}
 		if w.over() {
 			return false
 		}
-		if l.contended.Load() > 0 {
-			l.giveWay()
-		} else if policy.Due(&spell) {
+		if l.waiting.woken > 0 {
+			l.stepDown(w) // so that they can have this thread
+			return false
+		}
+		if policy.Due(&spell) {
 			if ctx.Err() != nil {
 				return false
 			}
@@ -169,6 +195,8 @@ func (l *Loop) spin(ctx context.Context, w *waiter) (idle bool) {
 				return l.stillLeads(w, polls)
 			case YieldThread:
 				l.yield(&spell, now)
+			case LookAround:
+				l.lookAround(&spell, now)
 			}
 		} else if l.polls == polls && l.waiting.leader == w {
 			continue
@@ -179,14 +207,24 @@ func (l *Loop) spin(ctx context.Context, w *waiter) (idle bool) {
 	}
 }
 
+// lookAround gives way to goroutines that want a thread. Giving way with none there
+// would only wake a spare thread, and so crowd the processors. Where there often are
+// some, they may be running on a thread that shares this one's processor.
+func (l *Loop) lookAround(spell *Spell, now time.Duration) {
+	others := l.scheduler.OthersRunnable()
+	if often := l.waiting.idle.Looked(spell, now, others); others {
+		l.giveWay()
+	} else if often {
+		l.yield(spell, now)
+	}
+}
+
 func (l *Loop) yield(spell *Spell, now time.Duration) {
 	l.Unlock()
 	l.scheduler.YieldThread()
 	after := l.Now()
 	l.Lock()
-	if l.waiting.idle.Yielded(spell, now, after) {
-		l.giveWay()
-	}
+	l.waiting.idle.Yielded(spell, now, after)
 }
 
 // park sleeps on the poller until a descriptor is ready, WakePoller, or the end of ctx.
@@ -198,9 +236,11 @@ func (l *Loop) park(ctx context.Context, w *waiter) error {
 	}
 	w.parked, ws.parking, ws.slept = true, true, false
 	w.signal.sleepers.Push(&w.inSignal)
+	start := l.Now()
 	err := l.poller.Park(ctx, ws.armAndUnlock)
 	if ws.slept {
 		l.Lock()
+		ws.idle.Slept(l.Now() - start)
 	}
 	w.signal.sleepers.Remove(&w.inSignal)
 	w.parked, ws.parking, l.parked = false, false, false
@@ -214,6 +254,7 @@ func (l *Loop) armAndUnlock() (asleep bool) {
 		return false
 	}
 	l.waiting.slept, l.parked = true, true
+	l.waiting.relieveStandby() // an idle loop needs no timer
 	l.Unlock()
 	return true
 }

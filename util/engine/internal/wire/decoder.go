@@ -8,6 +8,9 @@ type Decoder struct {
 	partial    [HeaderSize]byte
 }
 
+// AtFrame reports whether the next byte starts a frame.
+func (d *Decoder) AtFrame() bool { return d.have|d.left == 0 }
+
 // AtHeader reports whether data starts with a whole header, which Parse can read.
 func (d *Decoder) AtHeader(data []byte) bool { return d.have|d.left == 0 && len(data) >= HeaderSize }
 

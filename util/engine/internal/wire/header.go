@@ -39,11 +39,13 @@ type Flags uint8
 
 // The flags, and the frames that they are for.
 const (
-	Untagged Flags = 1 << iota // eager, announce, withdraw: the untagged queue
-	Ack                        // eager, data: answer with done when the message is whole
-	Full                       // credit: announce what the credit does not cover
-	WithData                   // write, touch: raise a completion; eager, announce: the data was given
-	Fetching                   // atomic: answer with the old values
+	Untagged  Flags = 1 << iota // eager, announce, withdraw: the untagged queue
+	Ack                         // eager, data: answer with done when the message is whole
+	Full                        // credit: announce what the credit does not cover
+	WithData                    // write, touch: raise a completion; eager, announce: the data was given
+	Fetching                    // atomic: answer with the old values
+	Awaited                     // fetch: the receive was posted when the announcement came
+	Unawaited                   // credit: a large eager message found no receive
 )
 
 // A Header starts each frame. It is four words, so that it stays in registers.
@@ -67,8 +69,8 @@ func Announce(flags Flags, channel uint16, key []byte, tag, data, id uint64) Hea
 }
 
 // Fetch asks for the first bytes of an announced message, as data frames for replyID.
-func Fetch(id, replyID uint64, wanted int) Header {
-	return header(KindFetch, 0, 0, 0, replyID, uint64(wanted), id)
+func Fetch(flags Flags, id, replyID uint64, wanted int) Header {
+	return header(KindFetch, flags, 0, 0, replyID, uint64(wanted), id)
 }
 
 // Data starts the next bytes of what was fetched or read.
@@ -122,6 +124,11 @@ func (h Header) Put(b []byte) {
 
 // Words returns the header as four little-endian words.
 func (h Header) Words() (first, a, b, c uint64) { return h.first, h.a, h.b, h.c }
+
+// FromWords undoes Words, for a frame with that many bytes of payload.
+func FromWords(first, a, b, c uint64, length int) Header {
+	return Header{uint64(uint32(first)) | uint64(length)<<32, a, b, c}
+}
 
 // Every frame has these.
 

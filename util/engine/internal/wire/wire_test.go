@@ -33,7 +33,7 @@ var fixedHeaders = []struct {
 }{
 	{Eager(Untagged|Ack, 0x102, 3, 0x1122334455667788, 0xb, 0xc), "01 03 0201 03000000 8877665544332211 0b00000000000000 0c00000000000000"},
 	{Announce(WithData, 4095, []byte{1, 2}, 0xa, 0xb, 0xc), "02 08 ff0f 0a000000 0a00000000000000 0b00000000000000 0c00000000000000"},
-	{Fetch(0xc, 0xa, 1<<33), "03 00 0000 00000000 0a00000000000000 0000000002000000 0c00000000000000"},
+	{Fetch(0, 0xc, 0xa, 1<<33), "03 00 0000 00000000 0a00000000000000 0000000002000000 0c00000000000000"},
 	{Data(Ack, 5, 0xc), "04 02 0000 05000000 0000000000000000 0000000000000000 0c00000000000000"},
 	{Done(0xc, Misaligned), "05 00 0000 00000000 0600000000000000 0000000000000000 0c00000000000000"},
 	{Withdraw(Untagged, 7, 0xa, 0xc), "06 01 0700 00000000 0a00000000000000 0000000000000000 0c00000000000000"},
@@ -59,7 +59,7 @@ func TestHeaderBytes(t *testing.T) {
 
 func TestFieldsHaveTheirConstructorsNames(t *testing.T) {
 	h := Eager(Untagged, 9, 1<<32-1, 1, 2, 3)
-	fetch, credit, read := Fetch(1, 2, 3), Credit(0, 0, 1, 2), Access(KindRead, 0, 0, 1, 2, 3)
+	fetch, credit, read := Fetch(0, 1, 2, 3), Credit(0, 0, 1, 2), Access(KindRead, 0, 0, 1, 2, 3)
 	require.Equal(t, 1<<32-1, h.Length())
 	require.EqualValues(t, 9, h.Channel())
 	require.True(t, h.Has(Untagged) && !h.Has(Ack))
