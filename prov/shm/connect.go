@@ -157,7 +157,7 @@ func (p *port) newLink(fd int, events uint32) (*link, error) {
 // it says welcome, so that any failure leaves the dialer free to try another path.
 func (l *link) Admit() (err error) {
 	if l.dialed {
-		l.geometry = geometryFor(l.port.host.Endpoint)
+		l.geometry = geometryFor(l.port.host.Endpoint).shared(max(l.port.host.Neighbours()-1, len(l.port.links)+1))
 		var fd int
 		if l.mem, fd, err = createSegment(l.geometry.size()); err != nil {
 			return fmt.Errorf("a segment of %d bytes: %w", l.geometry.size(), err)

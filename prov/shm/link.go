@@ -10,7 +10,7 @@ import (
 	"github.com/weft-fabric/weft/util/engine"
 )
 
-const touchSize = 8 << 10
+const prefetchSize = 8 << 10
 
 type link struct {
 	in, out ring // set once both sides have the segment
@@ -21,8 +21,7 @@ type link struct {
 	armed   bool
 	blocked bool
 	dead    bool
-	touched byte // keeps the compiler from dropping loads
-	written int  // bytes since it was last served
+	written int // bytes since it was last served
 	idle    int
 	fault   error // found outside a poll
 
@@ -48,22 +47,35 @@ func (l *link) String() string {
 }
 
 func (l *link) SendFrame(a, b, c, d uint64, payload []byte) bool {
-	const header = 32
 	r := &l.out
-	if len(payload) > inlineSize-header || !r.slotFree() {
+	if len(payload) > inlineSize-packedHeader || d>>32 != 0 || !r.slotFree() && !l.findSlot() {
 		return false
 	}
 	s := r.slot()
-	le.PutUint64(s.inline[:], a)
+	short.Copy(s.inline[packedHeader:], payload)
+	le.PutUint64(s.inline[:], uint64(uint32(a))|d<<32)
 	le.PutUint64(s.inline[8:], b)
 	le.PutUint64(s.inline[16:], c)
-	le.PutUint64(s.inline[24:], d)
-	short.Copy(s.inline[header:], payload)
-	r.publish(s, header+len(payload), 0)
+	r.publish(s, packed|len(payload), 0)
 	if claim(r.readerAsleep) {
 		l.ring()
 	}
 	return true
+}
+
+// findSlot reports whether the reader has freed a slot. Send finds any damage again.
+func (l *link) findSlot() bool {
+	if l.out.slots == nil {
+		return false
+	}
+	room, _ := l.out.refresh()
+	return room
+}
+
+// receivePacked hands over a frame from nextPacked.
+func (l *link) receivePacked(s *slot, size int) {
+	halves := le.Uint64(s.inline[:])
+	l.conn.ReceiveFrame(halves, le.Uint64(s.inline[8:]), le.Uint64(s.inline[16:]), halves>>32, s.inline[packedHeader:][:size])
 }
 
 func (l *link) Send(pieces [][]byte) int {
@@ -87,6 +99,9 @@ func (l *link) Send(pieces [][]byte) int {
 		}
 	}
 	if total > inlineSize {
+		if total <= pageSize {
+			r.warm(total) // a burst's next piece is being gathered meanwhile
+		}
 		l.written += total
 		l.need()
 	}
@@ -130,33 +145,34 @@ func (l *link) serve() (busy bool) {
 func (l *link) receive() (busy bool) {
 	r := &l.in
 	for slots, bytes := len(r.slots), 2*len(r.data); slots > 0 && bytes > 0 && !r.quiet(); slots-- {
-		inline, data, err := r.next()
-		if err != nil {
+		if s, size := r.nextPacked(); s != nil {
+			l.receivePacked(s, size)
+		} else if inline, data, err := r.next(); err != nil {
 			l.down(err)
 			return true
-		}
-		if len(inline) > 0 {
-			l.conn.Receive(inline)
-		}
-		if len(data) > 0 {
-			// Frames are parsed one by one, so ask for all their lines at once.
-			l.touched = touch(data[:min(len(data), touchSize)])
-			l.conn.Receive(data)
+		} else {
+			l.receiveBytes(inline, data)
 			bytes -= len(data)
-			l.chooser.arrived(byRing, len(inline)+len(data), l.port.now)
 		}
-		if busy = true; r.releaseDue() && r.release() {
+		busy = true
+		if r.releaseDue() && r.release() {
 			l.ring()
 		}
 	}
 	return busy
 }
 
-func touch(b []byte) (sum byte) {
-	for i := 0; i < len(b); i += lineSize {
-		sum += b[i]
+func (l *link) receiveBytes(inline, data []byte) {
+	if len(inline) > 0 {
+		l.conn.Receive(inline)
 	}
-	return sum
+	if len(data) > 0 {
+		// Frames are parsed one by one, so ask for all their lines at once.
+		prefetch(data[:min(len(data), prefetchSize)])
+		l.in.prefetchNext()
+		l.conn.Receive(data)
+		l.chooser.arrived(byRing, len(inline)+len(data), l.port.now)
+	}
 }
 
 // useRings moves the stream from the socket to the segment.

@@ -15,11 +15,12 @@ import (
 
 // The first byte of each packet on a link's socket is its kind.
 const (
-	packetBell    = iota // wakes a sleeper
-	packetBytes          // the stream, until there are rings
-	packetSegment        // a: slots, b: bytes of data; with a descriptor
-	packetMapped         // the stream goes on in the rings
-	packetBoard          // a: channel, b: id, c: members; with the descriptor of a barrier
+	packetBell       = iota // wakes a sleeper
+	packetBytes             // the stream, until there are rings
+	packetOldSegment        // of the first release, whose slots were one line
+	packetMapped            // the stream goes on in the rings
+	packetBoard             // a: channel, b: id, c: members; with the descriptor of a barrier
+	packetSegment           // a: slots, b: bytes of data; with a descriptor
 
 	packetSize   = 25 // of those with numbers
 	maxPacket    = 2048
@@ -29,6 +30,7 @@ const (
 var (
 	le           = binary.LittleEndian
 	errBadPacket = fmt.Errorf("%w: an unexpected packet on the link's socket", fabric.ErrProtocol)
+	errOldLayout = errors.New("the peer is an older build, with another layout of shared memory; sockets reach it")
 	bell         = []byte{packetBell}
 )
 
@@ -130,6 +132,8 @@ func (l *link) packetArrives(b []byte, fd int) error {
 		l.useRings()
 	case p.kind == packetBoard && rings:
 		return l.boardArrives(p, fd)
+	case p.kind == packetOldSegment:
+		return errOldLayout
 	default:
 		return errBadPacket
 	}

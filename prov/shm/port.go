@@ -48,7 +48,7 @@ func (device) OpenPort(h *engine.Host) (engine.Port, error) {
 
 func (p *port) Addresses() []fabric.Address { return p.addresses }
 
-// Poll has a straight path for one busy link, with nothing or one small record in it.
+// Poll has a straight path for one busy link, with nothing or one packed frame in it.
 func (p *port) Poll(thorough bool) bool {
 	p.turn++
 	if len(p.hot) != 1 || thorough || len(p.barriers) != 0 || len(p.links) > 1 && p.turn%coldStride == 0 {
@@ -56,20 +56,21 @@ func (p *port) Poll(thorough bool) bool {
 	}
 	l := p.hot[0].value
 	r := &l.in
-	s := r.slot()
-	size := s.head.Load() - uint64(r.slotPos+1)<<32
 	switch {
 	case l.needy:
-	case size>>32 != 0: // it is not the next record; a thorough poll finds damage
-		if l.idle++; l.idle <= coolAfter {
+	case uint32(r.slot().head.Load()>>32) != r.slotPos+1: // a thorough poll finds damage
+		l.idle++
+		if l.idle <= coolAfter {
 			return false
 		}
-	case size-1 < inlineSize && l.idle > 0 && int(r.slotPos+1-r.slotSeen) < len(r.slots)/8:
+	case l.idle > 0 && int(r.slotPos+1-r.slotSeen) < len(r.slots)/8:
 		// Looking for another now would only delay this one.
-		r.slotPos++
-		l.idle = 0
-		l.conn.Receive(s.inline[:size])
-		return true
+		if s, size := r.nextPacked(); s != nil {
+			l.idle = 0
+			l.out.warmSlot()
+			l.receivePacked(s, size)
+			return true
+		}
 	}
 	return p.pollAll(false)
 }

@@ -9,7 +9,7 @@ import (
 )
 
 // A ring carries one direction of a link's stream, as records. A record is a
-// slot, which is one cache line and holds its first bytes, and perhaps more bytes
+// slot, which is a pair of cache lines and holds its first bytes, and perhaps more bytes
 // in the data area, where each record's follow those of the one before.
 //
 // The writer publishes a record by an atomic store to its slot's head, and the
@@ -19,8 +19,15 @@ import (
 
 const (
 	lineSize   = 64
-	inlineSize = lineSize - 8
-	apart      = 128 // between words that different sides write: processors fetch lines in pairs
+	slotSize   = 2 * lineSize
+	inlineSize = slotSize - 8
+
+	// A small frame has a slot to itself, with its header packed so that 32 bytes of
+	// payload still fit in the first line: the lower halves of its first and last
+	// words, and then the other two.
+	packedHeader = 24
+	packed       = 1 << 31 // in a slot's head
+	apart        = 128     // between words that different sides write: processors fetch lines in pairs
 
 	// The reader's processor prefetches past the end of a record. A gap there
 	// keeps it from taking the lines that the writer has warmed for the next.
@@ -30,11 +37,13 @@ const (
 	minSlots, maxSlots = 2, 4096
 	minData, maxData   = 4 << 10, 4 << 20
 
+	fullLinks = 8
+
 	chunkSize = 16 << 10 // of a record, so that the reader copies one while the writer copies the next
 )
 
 type slot struct {
-	head   atomic.Uint64 // the record's number from 1, <<32 | its bytes in the data area, <<8 | gapFollows | in the slot
+	head   atomic.Uint64 // the record's number from 1, <<32 | its bytes in the data area, <<8 | gapFollows | in the slot; or packed
 	inline [inlineSize]byte
 }
 
@@ -48,11 +57,19 @@ func geometryFor(cfg fabric.EndpointConfig) geometry {
 	return geometry{fit(cfg.Depth, minSlots, maxSlots), fit(cfg.Window, minData, maxData)}
 }
 
+// shared returns the geometry of one link among so many, which share the memory of
+// fullLinks. So a host's memory grows with its processes, and not with their pairs,
+// until the rings are a sixteenth of their full size.
+func (g geometry) shared(links int) geometry {
+	halvings := min(bits.Len(uint(max(links-1, 0)/fullLinks)), 4)
+	return geometry{max(g.slots>>halvings, min(g.slots, 32)), max(g.data>>halvings, minData)}
+}
+
 func (g geometry) valid() bool {
 	return g == geometryFor(fabric.EndpointConfig{Depth: g.slots, Window: g.data})
 }
 
-func (g geometry) slotBytes() int { return max(g.slots*lineSize, pageSize) }
+func (g geometry) slotBytes() int { return max(g.slots*slotSize, pageSize) }
 
 // size is that of the segment: a page of control words, and the two rings.
 func (g geometry) size() int { return pageSize + 2*(g.slotBytes()+g.data) }
@@ -144,6 +161,9 @@ func (r *ring) write(src *source) (int, error) {
 		src.skip(len(head))
 	}
 	area := r.room(chunkSize)
+	if len(src.first) <= pageSize/4 {
+		r.warmSlot() // or the processor would ask for it only when it has the data's lines
+	}
 	data := 0
 	for len(src.first) > 0 && data < len(area) && (data < pageSize || len(src.first) > inlineSize) {
 		n := copy(area[data:], src.first)
@@ -160,18 +180,29 @@ func (r *ring) write(src *source) (int, error) {
 	return len(head) + data, nil
 }
 
-// warm takes ownership of the lines that the next n bytes will go to, by writing to
-// them. Done while idle, it leaves a message only the reader's cache misses.
-func (r *ring) warm(n int) {
-	area := r.room(n)
-	for i := 0; i < len(area); i += lineSize {
-		area[i] = 0
-	}
-}
+// warm takes ownership of the lines that the next n bytes will go to.
+// Done while idle, it leaves a message only the reader's cache misses.
+func (r *ring) warm(n int) { prefetchToWrite(r.room(n)) }
+
+// warmSlot does that for the next slot. The peer is watching it and will soon take it
+// back, so it is for when a message has come: an answer then finds the line at hand.
+func (r *ring) warmSlot() { prefetchToWrite(r.slot().inline[:1]) }
 
 // The reader's side.
 
-// next returns the two parts of the next record, which stay valid until release.
+// nextPacked takes the next record if it is a packed frame, and returns its slot and
+// the length of its payload.
+func (r *ring) nextPacked() (s *slot, size int) {
+	s = r.slot()
+	n := s.head.Load() - (uint64(r.slotPos+1)<<32 | packed)
+	if n > inlineSize-packedHeader {
+		return nil, 0
+	}
+	r.slotPos++
+	return s, int(n)
+}
+
+// next returns the two parts of any other record, which stay valid until release.
 // The ring must not be quiet.
 func (r *ring) next() (inline, data []byte, err error) {
 	s := r.slot()
@@ -187,6 +218,14 @@ func (r *ring) next() (inline, data []byte, err error) {
 	r.slotPos++
 	r.dataPos += roundToLine(dataLen + gap)
 	return s.inline[:inlineLen], data[:dataLen], nil
+}
+
+// prefetchNext asks for the start of the next record's data, if that has been written.
+func (r *ring) prefetchNext() {
+	if head := r.slot().head.Load(); uint32(head>>32) == r.slotPos+1 && head&packed == 0 {
+		data := r.data[int(r.dataPos)&(len(r.data)-1):]
+		prefetch(data[:min(len(data), int(uint32(head)>>8), prefetchSize)])
+	}
 }
 
 // releaseDue waits for an eighth of the ring, so that a small message moves no

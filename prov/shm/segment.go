@@ -72,5 +72,5 @@ func word(mem []byte, offset int) *atomic.Uint64 {
 }
 
 func slotsIn(mem []byte) []slot {
-	return unsafe.Slice((*slot)(unsafe.Pointer(&mem[0])), len(mem)/lineSize)
+	return unsafe.Slice((*slot)(unsafe.Pointer(&mem[0])), len(mem)/slotSize)
 }

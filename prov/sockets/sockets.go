@@ -27,6 +27,12 @@ func Transport() engine.Transport { return transport{} }
 // maxAdvertised bounds the addresses in a name, beside loopback.
 const maxAdvertised = 6
 
+// The round trip of an announcement takes as long as sending about 100 KiB does.
+const (
+	eagerLimit   = 64 << 10
+	awaitedLimit = 128 << 10
+)
+
 type transport struct{}
 
 // A device is this host's addresses, as they were when the domain was opened.
@@ -67,7 +73,7 @@ func (transport) Probe(cfg fabric.DomainConfig) (engine.Traits, error) {
 	if err != nil {
 		return engine.Traits{}, err
 	}
-	traits := engine.Traits{OtherHosts: true, Coalesce: true}
+	traits := engine.Traits{OtherHosts: true, Coalesce: true, EagerLimit: eagerLimit, AwaitedLimit: awaitedLimit}
 	for _, a := range d.chosen {
 		i := slices.IndexFunc(traits.Devices, func(d fabric.Device) bool { return d.Name == a.Interface })
 		if i < 0 {
