@@ -45,6 +45,7 @@ type Mux struct {
 	sends    sendTable
 	losses   map[uint64][]*Conn // see lose
 	lastLoss uint64
+	waiting  int // goroutines in wait
 	posted   int // frames since the last progress call
 	closer   waiter
 }

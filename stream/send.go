@@ -166,11 +166,11 @@ func (m *Mux) sendEnded(done *fabric.Completion) {
 	c.settle()
 }
 
-// unlockAndFlush ends a call that may have sent frames. A transport may hold
-// back all but the first of a burst until the next progress call, which the
-// caller might not make.
+// unlockAndFlush ends a call that may have sent frames. A transport may hold back all
+// but the first of a burst until the next progress call. If no goroutine is waiting,
+// none may come.
 func (m *Mux) unlockAndFlush() {
-	flush := m.posted > 1
+	flush := m.posted > 1 && m.waiting == 0
 	if flush {
 		m.posted = 1
 	}

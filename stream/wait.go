@@ -37,9 +37,11 @@ func (m *Mux) wait(w *waiter) {
 		m.posted = 0
 		w.waiting = true
 		w.waits++
+		m.waiting++
 		m.mu.Unlock()
 		err = w.wakeups.Wait(context.Background(), w.waits)
 		m.mu.Lock()
+		m.waiting--
 	}
 	if err != nil {
 		m.collapse(err)

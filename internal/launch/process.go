@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -52,6 +53,10 @@ func (j *job) start(rank int, path string, command []string, stdout, stderr *sin
 	})
 
 	env := slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "PMI_") })
+	if os.Getenv("GOMAXPROCS") == "" && j.size > runtime.GOMAXPROCS(0) {
+		// The ranks take turns already, and a second thread of each would only be in the way.
+		env = append(env, "GOMAXPROCS=1")
+	}
 	pid, err := syscall.ForkExec(path, command, &syscall.ProcAttr{
 		Env:   append(env, "PMI_FD="+strconv.Itoa(len(files)), "PMI_RANK="+strconv.Itoa(rank), "PMI_SIZE="+strconv.Itoa(j.size)),
 		Files: append(files, theirs.Fd()),
