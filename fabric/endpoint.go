@@ -29,9 +29,9 @@ type EndpointConfig struct {
 	// RecvQueue bounds the unfinished receives on each channel. Default 65536.
 	RecvQueue int
 	// EagerLimit is the size of the largest message that is sent before a
-	// receive asks for it. Half of the peer's Window also bounds it. The default
-	// is the transport's: 16 KiB or, over TCP, 64 KiB, which rises to 128 KiB on a
-	// channel whose large messages keep finding their receives posted.
+	// receive asks for it. Half of the peer's Window also bounds it. Default 16 KiB.
+	// With the default, a larger message over TCP goes early too if there is credit for
+	// it: up to 64 KiB, or 128 KiB while such messages find their receives posted.
 	EagerLimit int
 	// Window is the credit, in bytes, that each peer has on each channel for
 	// such messages. Transports size their buffers from it. Default 256 KiB,

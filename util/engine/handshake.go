@@ -37,10 +37,9 @@ type admission struct {
 	oldCount uint64 // that link's deliveryCount at the last look
 }
 
-func (c *Conn) nextTerms() handshake.Terms {
-	ep, cfg := c.host.ep, &c.host.Endpoint
+func (ep *endpoint) nextTerms() handshake.Terms {
 	ep.setup.serial++
-	return handshake.Terms{Serial: ep.setup.serial, Window: uint32(cfg.Window), Depth: uint32(cfg.Depth)}
+	return handshake.Terms{Serial: ep.setup.serial, Window: uint32(ep.cfg.Window), Depth: uint32(ep.cfg.Depth)}
 }
 
 func (c *Conn) sendHandshake(message []byte) {
@@ -113,11 +112,11 @@ func (c *Conn) sendProof() error {
 		return err
 	}
 	if other := ep.setup.byInstance[peer]; other != nil && other.err == nil {
-		c.sendHandshake(c.dialer.ProveAsAlias(c.nextTerms()))
+		c.sendHandshake(c.dialer.ProveAsAlias(ep.nextTerms()))
 		return nil
 	}
 	c.link.setInstance(peer)
-	c.sendHandshake(c.dialer.Prove(c.nextTerms()))
+	c.sendHandshake(c.dialer.Prove(ep.nextTerms()))
 	return nil
 }
 
@@ -238,7 +237,7 @@ func (c *Conn) welcome(p *peer, applicant *handshake.Applicant) {
 		l.setInstance(applicant.Instance)
 	}
 	l.setup.reason = "the peer dialed, and this was the first transport that worked for it"
-	c.sendHandshake(handshake.Welcome(c.nextTerms()))
+	c.sendHandshake(handshake.Welcome(ep.nextTerms()))
 	l.establish(c, applicant.Terms)
 	if len(c.unsent) > 0 {
 		l.block() // until Writable has sent the rest of the welcome

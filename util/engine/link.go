@@ -54,12 +54,14 @@ type link struct {
 // A carrier is a transport's link, with the optional interfaces that it has.
 type carrier struct {
 	Link
-	framer       Framer
-	offerer      Offerer
-	mover        Mover
-	awaitedLimit int    // see Traits
-	label        string // its description, which outlasts it
-	graceful     bool   // this side ends it by choice, so what was sent is to arrive
+	framer  Framer
+	offerer Offerer
+	mover   Mover
+
+	raisedLimit, awaitedLimit int // see Traits.EagerLimit; never below the link's own
+
+	label    string // its description, which outlasts it
+	graceful bool   // this side ends it by choice, so what was sent is to arrive
 }
 
 func lost(cause error) error { return fmt.Errorf("%w: %w", fabric.ErrPeerLost, cause) }
@@ -109,9 +111,11 @@ func (l *link) establish(c *Conn, t handshake.Terms) {
 	l.via.offerer, _ = c.wire.(Offerer)
 	l.via.mover, _ = c.wire.(Mover)
 	l.granted = credit.Amounts{credit.Bytes: int(t.Window), credit.Slots: int(t.Depth)}
-	l.eagerLimit = min(c.host.Endpoint.EagerLimit, credit.LargestEager(int(t.Window)))
+	l.eagerLimit = min(ep.cfg.EagerLimit, credit.LargestEager(int(t.Window)))
+	l.via.raisedLimit, l.via.awaitedLimit = l.eagerLimit, l.eagerLimit
 	if ep.defaultEager {
-		l.via.awaitedLimit = traits.AwaitedLimit
+		l.via.raisedLimit = max(l.eagerLimit, traits.EagerLimit)
+		l.via.awaitedLimit = max(l.via.raisedLimit, traits.AwaitedLimit)
 	}
 	l.out.batch, l.out.burst, l.out.joinLimit = traits.Batch, sendbuf.NewBurst(traits.Coalesce, l.loop.Now), cacheLine
 	if traits.Coalesce {

@@ -261,6 +261,6 @@ func (l *link) block() {
 }
 
 func (l *link) unblock() {
-	l.out.ready, l.out.shortcutLimit = true, l.eagerLimit
+	l.out.ready, l.out.shortcutLimit = true, l.via.raisedLimit
 	l.flushSoon()
 }

@@ -23,7 +23,7 @@ func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 			continue
 		}
 		h := &Host{
-			Endpoint: ep.settingsFor(m.traits), Domain: ep.dom.cfg, Listen: listen, Log: ep.log.With("transport", m.name),
+			Endpoint: ep.cfg, Domain: ep.dom.cfg, Listen: listen, Log: ep.log.With("transport", m.name),
 			ep: ep, name: m.name, traits: m.traits,
 		}
 		if h.port, m.err = m.device.OpenPort(h); m.err != nil {
@@ -62,15 +62,6 @@ func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 	var err error
 	ep.name, err = fabric.NameParts{Secret: ep.identity.Secret, Host: ep.av.table.Host, Addresses: addresses}.Name()
 	return err
-}
-
-// settingsFor returns the endpoint's settings, with a transport's defaults.
-func (ep *endpoint) settingsFor(t Traits) fabric.EndpointConfig {
-	cfg := ep.cfg
-	if ep.defaultEager && t.EagerLimit > 0 {
-		cfg.EagerLimit = t.EagerLimit
-	}
-	return cfg
 }
 
 // nameWellKnown names the endpoint by its best address, and has it answer to all.

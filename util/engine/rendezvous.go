@@ -21,13 +21,13 @@ const awaitedRun = 8
 // mayGoEager reports whether a message can go with its payload, if there is credit.
 func (f *flow) mayGoEager(size int) bool {
 	l := f.link
-	return size <= l.eagerLimit || f.awaited >= awaitedRun && size <= l.via.awaitedLimit && l.err == nil
+	return l.up && l.err == nil && (size <= l.via.raisedLimit || f.awaited >= awaitedRun && size <= l.via.awaitedLimit)
 }
 
 // tellIfUnawaited follows an eager message that had to be stored. If it is large, its
 // sender was counting on a posted receive, and should go back to announcing.
 func (f *flow) tellIfUnawaited(size int) {
-	if f.toldAwaited && size > f.link.eagerLimit {
+	if f.toldAwaited && size > f.link.via.raisedLimit {
 		f.toldAwaited = false
 		f.link.reply(wire.Credit(wire.Unawaited|fullFlag(f.account.ToldFull()), f.number, 0, 0))
 	}
@@ -97,7 +97,7 @@ func (l *link) onAnnounce(h wire.Header, body []byte) {
 	}
 	if o := f.takeReceive(h, size); o != nil {
 		o.bind(h, l, size)
-		o.awaited = size > l.eagerLimit && size <= l.via.awaitedLimit
+		o.awaited = size > l.via.raisedLimit && size <= l.via.awaitedLimit
 		f.toldAwaited = f.toldAwaited || o.awaited
 		l.retrieve(o, h.ID(), key)
 	} else if l.ep.closing {
@@ -159,7 +159,7 @@ func (l *link) onFetch(h wire.Header) {
 	}
 	if h.Has(wire.Awaited) {
 		o.flow.awaited++
-	} else if o.size <= l.via.awaitedLimit {
+	} else if o.size > l.via.raisedLimit && o.size <= l.via.awaitedLimit {
 		o.flow.awaited = 0
 	}
 	l.retract(o)

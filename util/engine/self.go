@@ -30,14 +30,14 @@ func (l *link) loopBack() {
 		return
 	}
 	if ep.self == nil {
-		ep.self = &Host{Endpoint: ep.cfg, Log: ep.log, ep: ep, name: selfPath, traits: Traits{Batch: selfBuffer}, port: &selfPort{loop: l.loop}}
+		ep.self = &Host{Log: ep.log, ep: ep, name: selfPath, traits: Traits{Batch: selfBuffer}, port: &selfPort{loop: l.loop}}
 		l.loop.Add(ep.self.port)
 	}
 	c := ep.newConn(ep.self)
 	wire, _ := ep.self.port.Dial(Target{}, c) // it cannot fail
 	c.attach(wire)
 	l.setup.reason = "the peer is this endpoint"
-	l.establish(c, c.nextTerms())
+	l.establish(c, ep.nextTerms())
 }
 
 func (p *selfPort) Addresses() []fabric.Address { return nil }

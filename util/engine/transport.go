@@ -27,13 +27,12 @@ type Traits struct {
 	// Batch is the number of bytes of large payloads that the engine offers to
 	// one call of Send. Small frames wait behind that much. Default 1 MiB.
 	Batch int
-	// EagerLimit is the default of [fabric.EndpointConfig.EagerLimit] on this
-	// transport's links. Default 16 KiB.
-	EagerLimit int
-	// AwaitedLimit, if it is higher, takes the place of that default on a channel whose
-	// larger messages keep finding their receives posted, as far as there is credit.
-	// That spares them the round trip of an announcement.
-	AwaitedLimit int
+	// EagerLimit and AwaitedLimit spare larger messages the round trip of an
+	// announcement, unless the caller has set [fabric.EndpointConfig.EagerLimit]. A
+	// message that finds credit in hand goes with its payload if it is within the
+	// first or, on a channel whose large messages keep finding their receives posted,
+	// within the second. One that would have to wait for credit is announced.
+	EagerLimit, AwaitedLimit int
 }
 
 // A Device is a transport that is open in one domain.
