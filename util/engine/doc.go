@@ -21,4 +21,26 @@
 // transfer from inside Mover.Start too. So a failure that Send finds is kept for
 // the next poll. From inside an upcall the engine may call Send, SendFrame, Admit,
 // Offer, Retract and Start, but never Dial, Shutdown or Close.
+//
+// # Reading the engine
+//
+// A small message passes through three files: send.go, receive.go and operation.go,
+// which also draws the states of an operation. link.go and conn.go draw those of a link
+// and a connection. docs/architecture.md has the words, and a map of the other files.
+//
+// # Locks
+//
+// One lock, that of a progress.Loop, guards a completion queue, its endpoints, and all
+// that they hold: links, operations, requests and counters. Two queues that serve one
+// endpoint share a loop. A function whose comment does not say otherwise runs under
+// that lock, which is taken on the way in from a method of fabric. The build tag
+// weftcheck asserts that it is held. It is free while a handler runs or a caller sleeps.
+//
+// Two locks may be taken before it, in this order:
+//
+//  1. domain.mu, to open and close things. Only its holder may lock two loops at once.
+//  2. endpoint.registering, which keeps the ports open while a device registers memory.
+//
+// Four may be taken under it, and each guards only its own fields: those of
+// addressVector, address.Vector, memory.Table and domainCounter.
 package engine
