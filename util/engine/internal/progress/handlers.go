@@ -12,6 +12,7 @@ type handlers struct {
 	errors  int // among those in the queue
 	running bool
 	ran     uint64
+	polls   uint64 // the loop's count when they last ended, which includes any polls of theirs
 }
 
 type event struct {
@@ -58,7 +59,7 @@ func (l *Loop) runHandlers() bool {
 		l.Lock()
 		h.ran++
 	}
-	h.running = false
+	h.running, h.polls = false, l.polls
 	if len(l.deferred) > 0 && !l.closed {
 		// The caller may not poll again soon, and did not make these posts.
 		l.FlushDeferred()

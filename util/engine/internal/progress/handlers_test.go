@@ -113,3 +113,33 @@ func TestLoopOutlivesAHandlersPanic(t *testing.T) {
 		require.True(t, other.returned)
 	})
 }
+
+// A handler may peek, which polls. That is no sign of another caller to stand back for.
+func TestAHandlerThatPollsLeavesItsCallerTheLead(t *testing.T) {
+	const events = 8 * often
+	inBothModes(t, func(t *testing.T, f *fake) {
+		var handled Count
+		var next func()
+		next = func() {
+			f.loop.Handle(func(fabric.Completion) {
+				f.locked(func() {
+					f.loop.Poll()
+					f.loop.Increment(&handled)
+					if handled.Value < events {
+						f.work = append(f.work, next)
+					}
+				})
+			}, nil)
+		}
+		f.requireAtRest()
+		returned := false
+		f.Go(func() {
+			f.work = append(f.work, next)
+			f.locked(func() { require.NoError(t, f.loop.Wait(context.Background(), &handled.Signal, &handled, events)) })
+			returned = true
+		})
+		for f.turn() && !returned {
+		}
+		require.True(t, returned, "it fell asleep with work to do, after %d events", handled.Value)
+	})
+}

@@ -178,6 +178,7 @@ func (l *Loop) spin(ctx context.Context, w *waiter) (idle bool) {
 		polls := l.polls + 1
 		if l.Poll() {
 			spell = Spell{polls: spell.polls}
+			polls = max(polls, l.handlers.polls) // a handler is not another caller
 		}
 		if w.over() {
 			return false
