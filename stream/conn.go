@@ -170,7 +170,7 @@ func (c *Conn) Close() error {
 	c.released = true
 	c.shut()
 	flushed := m.linger(&c.closer, c.forgotten)
-	m.mu.Unlock()
+	m.unlockAndFlush()
 	if flushed {
 		m.release()
 		return nil
@@ -180,7 +180,7 @@ func (c *Conn) Close() error {
 		for !c.forgotten() {
 			m.wait(&c.closer)
 		}
-		m.mu.Unlock()
+		m.unlockAndFlush()
 		m.release()
 	}()
 	return c.error("close", errLinger)

@@ -34,7 +34,7 @@ func (m *Mux) Dial(ctx context.Context, address string) (net.Conn, error) {
 func (m *Mux) dial(ctx context.Context, name fabric.Name) (*Conn, error) {
 	peer, err := m.insert(ctx, name)
 	m.mu.Lock()
-	defer m.mu.Unlock()
+	defer m.unlockAndFlush()
 	if m.closed || m.dead != nil {
 		if err == nil {
 			go m.abandonInsert(peer)

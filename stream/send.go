@@ -168,7 +168,7 @@ func (m *Mux) sendEnded(done *fabric.Completion) {
 
 // unlockAndFlush ends a call that may have sent frames. A transport may hold back all
 // but the first of a burst until the next progress call. If no goroutine is waiting,
-// none may come.
+// none may come. One that is may have made its last, so every call that waits ends here.
 func (m *Mux) unlockAndFlush() {
 	flush := m.posted > 1 && m.waiting == 0
 	if flush {
