@@ -17,7 +17,19 @@ const (
 	sizeClasses = 4   // from pullSize up, each four times the last
 	trialEvery  = 128 // spells between two trials of the slower way
 	trialLength = 2   // the first spell after a change has cold caches
+
+	// While the processes compute, the ring moves one lap in each of the scheduler's
+	// time slices. A pull needs nothing of the sender, and goes on for the whole slice.
+	maxLaps = 16
 )
+
+// wayFor returns the way for a message of n bytes that could go either way.
+func (l *link) wayFor(n int) int {
+	if n > maxLaps*l.geometry.data {
+		return byPull
+	}
+	return l.chooser.start(n, l.port.now)
+}
 
 // A chooser times spells: from a large message's start, when there was none,
 // until all that have started have arrived.

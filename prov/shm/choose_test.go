@@ -5,6 +5,9 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/testenv"
 )
 
 func TestChooserFollowsTheQuickerWay(t *testing.T) {
@@ -29,4 +32,21 @@ func TestChooserFollowsTheQuickerWay(t *testing.T) {
 	require.Less(t, share(pullSize, [2]time.Duration{byPull: 10, byRing: 20}), 5, "another size has its own history")
 	require.Less(t, share(1<<20, [2]time.Duration{byPull: 200, byRing: 400}), 5, "the way in use got slower")
 	require.Greater(t, share(1<<20, [2]time.Duration{byPull: 200, byRing: 100}), 70, "a trial finds that the other got quicker")
+}
+
+func TestMessagesOfManyLapsAreAlwaysPulled(t *testing.T) {
+	const ringSize, count = 64 << 10, 3 * trialLength
+	cfg := manual
+	cfg.Endpoint = fabric.EndpointConfig{Window: ringSize}
+	from, to := testenv.Open(t, Provider(), cfg), testenv.Open(t, Provider(), cfg)
+	peer, _ := connect(from, to)
+	pullsOf := func(size int) int {
+		before := to.Count("shm.pulls")
+		for range count {
+			pass(t, from, to, peer, size)
+		}
+		return int(to.Count("shm.pulls") - before)
+	}
+	require.Equal(t, count, pullsOf(maxLaps*ringSize+1))
+	require.Less(t, pullsOf(maxLaps*ringSize), count, "a smaller one tries the ring")
 }

@@ -40,7 +40,7 @@ func (l *link) Retract([]byte) {}
 
 func (l *link) Start(t *engine.Transfer) {
 	if t.Kind != engine.Pull || len(t.Key) != keySize || t.Len < pullSize || l.denied || l.pid == 0 ||
-		l.chooser.start(t.Len, l.port.now) == byRing {
+		l.wayFor(t.Len) == byRing {
 		t.Decline()
 		return
 	}
