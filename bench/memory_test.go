@@ -55,3 +55,44 @@ func TestMemoryOfAnUnusedAddress(t *testing.T) {
 	require.Greater(t, each, 100, "the names must have been kept")
 	require.LessOrEqual(t, each, 256)
 }
+
+// talkAllToAll has so many endpoints, which all know each other, send each other more
+// than their rings hold. It returns the bytes of all their segments.
+func talkAllToAll(tb testing.TB, n int) (shared uint64) {
+	const size, count = 16 << 10, 4 // small enough to go through the rings
+	s := newSide(tb, "shm")
+	eps, peers := make([]fabric.Endpoint, n), make([]fabric.Peer, n)
+	for i := range eps {
+		eps[i] = s.endpoint()
+		peers[i] = s.insert(eps[i])
+	}
+	out, in := make([]byte, size), make([]byte, size)
+	for i, from := range eps {
+		for j, to := range eps {
+			for k := 0; k < count && j != i; k++ {
+				s.ok(to.Recv(in, fabric.RecvOp{}))
+				s.ok(from.Send(out, fabric.SendOp{To: peers[j]}))
+			}
+		}
+		await(2*count*(n-1), s)
+	}
+	for _, ep := range eps {
+		stats := ep.Stats()
+		require.Equal(tb, n-1, stats.Links)
+		shared += stats.Transport["shm.mapped-bytes"]
+	}
+	return shared / 2 // both ends of a link map its segment
+}
+
+func TestSharedMemoryOfAFullHost(t *testing.T) {
+	shared := talkAllToAll(t, 64)
+	t.Logf("%d MiB", shared>>20)
+	require.Positive(t, shared)
+	require.LessOrEqual(t, shared, uint64(256<<20))
+}
+
+// BenchmarkSharedMemory reports what 64 endpoints take that all talk to each other.
+func BenchmarkSharedMemory(b *testing.B) {
+	b.ReportMetric(float64(talkAllToAll(b, 64))/(1<<20), "MiB-shared")
+	b.ReportMetric(0, "ns/op") // it is one measurement, and not of time
+}

@@ -133,6 +133,7 @@ func (l *link) packetArrives(b []byte, fd int) error {
 	case p.kind == packetBoard && rings:
 		return l.boardArrives(p, fd)
 	case p.kind == packetOldSegment:
+		l.port.host.Log.Info("connection refused", "link", l, "error", errOldLayout) // the engine drops a stranger silently
 		return errOldLayout
 	default:
 		return errBadPacket

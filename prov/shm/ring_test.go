@@ -31,6 +31,19 @@ func smallestRing() (writer, reader ring, mem []byte) {
 	return r, r, mem
 }
 
+// packedOneToFour is the packed header of the words 1, 2, 3 and 4.
+var packedOneToFour = le.AppendUint64(le.AppendUint64(le.AppendUint64(nil, 1|4<<32), 2), 3)
+
+// nextRecord returns the two parts of a record of either kind.
+func nextRecord(r *ring) (inline, data []byte, err error) {
+	if s, size := r.nextPacked(); s != nil {
+		return s.inline[:packedHeader], s.inline[packedHeader:][:size], nil
+	}
+	inline, data, err = r.next()
+	r.prefetchNext()
+	return inline, data, err
+}
+
 // FuzzRing runs a script of writes, reads and scribbles, four bytes each. Until
 // the first scribble the stream is exact; after it, nothing may panic.
 func FuzzRing(f *testing.F) {
@@ -42,13 +55,22 @@ func FuzzRing(f *testing.F) {
 		f.Add(script)
 	}
 	f.Fuzz(func(t *testing.T, script []byte) {
-		writer, reader, mem := smallestRing()
+		end, reader, mem := smallestRing()
+		sender := &link{out: end, fd: -1, port: new(port)}
+		writer := &sender.out
 		var unread []byte
 		honest := true
 		for ; len(script) >= 4; script = script[4:] {
 			a, b := int(script[1]), int(le.Uint16(script[2:]))
-			switch script[0] % 6 {
+			switch script[0] % 7 {
 			case 0, 1:
+				if a%4 == 0 {
+					payload := testenv.Pattern(uint64(len(script)), b%(inlineSize-packedHeader+1))
+					if sender.SendFrame(1, 2, 3, 4, payload) {
+						unread = append(append(unread, packedOneToFour...), payload...)
+					}
+					continue
+				}
 				out := testenv.Pattern(uint64(len(script)), 2+a+b>>(a%16))
 				n, err := writer.write(&source{out[:1+a], [][]byte{out[1+a:]}})
 				require.True(t, !honest || err == nil && (n > 0 || len(unread) > 0), "an empty ring took nothing: %v", err)
@@ -58,7 +80,7 @@ func FuzzRing(f *testing.F) {
 					require.True(t, !honest || len(unread) == 0, "a record is lost")
 					continue
 				}
-				inline, data, err := reader.next()
+				inline, data, err := nextRecord(&reader)
 				if honest {
 					require.NoError(t, err)
 					record := append(bytes.Clone(inline), data...)
@@ -74,6 +96,9 @@ func FuzzRing(f *testing.F) {
 			case 5:
 				writer.consumed.Add(uint64(int8(a))<<32 + uint64(int16(b)))
 				honest = false
+			case 6:
+				reader.slot().head.Store(uint64(reader.slotPos+1)<<32 | packed | uint64(b>>(a%17))<<8 | uint64(a))
+				honest = false
 			}
 		}
 	})
@@ -82,14 +107,18 @@ func FuzzRing(f *testing.F) {
 func TestScribblerLosesOnlyItsLink(t *testing.T) {
 	nextHead := func(l *link, low uint64) { l.out.slot().head.Store(uint64(l.out.slotPos+1)<<32 | low) }
 	for name, scribble := range map[string]func(*link){
-		"all ones":     func(l *link) { copy(l.mem, bytes.Repeat([]byte{0xff}, len(l.mem))) },
-		"noise":        func(l *link) { copy(l.mem, testenv.Pattern(5, len(l.mem))) },
-		"empty record": func(l *link) { nextHead(l, 0) },
-		"long slot":    func(l *link) { nextHead(l, 0xff) },
-		"long data":    func(l *link) { nextHead(l, 0xffffff<<8) },
-		"wrong number": func(l *link) { l.out.slot().head.Store(12345<<32 | 8) },
-		"junk frame":   func(l *link) { l.Send([][]byte{bytes.Repeat([]byte{0xee}, 100)}) },
-		"consumed":     func(l *link) { l.in.consumed.Store(1 << 63) },
+		"all ones":         func(l *link) { copy(l.mem, bytes.Repeat([]byte{0xff}, len(l.mem))) },
+		"noise":            func(l *link) { copy(l.mem, testenv.Pattern(5, len(l.mem))) },
+		"empty record":     func(l *link) { nextHead(l, 0) },
+		"long slot":        func(l *link) { nextHead(l, 0xff) },
+		"long data":        func(l *link) { nextHead(l, 0xffffff<<8) },
+		"long packed":      func(l *link) { nextHead(l, packed|(inlineSize-packedHeader+1)) },
+		"packed with data": func(l *link) { nextHead(l, packed|lineSize<<8|8) },
+		"packed junk":      func(l *link) { l.SendFrame(0xee, 0, 0, 0, nil) },
+		"packed too early": func(l *link) { l.out.slot().head.Store(12345<<32 | packed) },
+		"wrong number":     func(l *link) { l.out.slot().head.Store(12345<<32 | 8) },
+		"junk frame":       func(l *link) { l.Send([][]byte{bytes.Repeat([]byte{0xee}, 100)}) },
+		"consumed":         func(l *link) { l.in.consumed.Store(1 << 63) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := new(spy)

@@ -231,3 +231,42 @@ func TestCrashesLeaveNothingBehind(t *testing.T) {
 	require.NoError(t, err)
 	require.Empty(t, files)
 }
+
+// An oldDialer offers its segment as the first release does.
+type oldDialer struct {
+	*link
+	t *testing.T
+}
+
+func (d oldDialer) Admit() error {
+	const kind, slots, data = 2, 64, 4 << 10
+	return d.sendPacket(packet{kind: kind, a: slots, b: data}, memoryFile(d.t, pageSize+2*(slots*lineSize+data), seals))
+}
+
+func TestOldLayoutIsRefused(t *testing.T) {
+	server := testenv.Open(t, Provider(), manual)
+	old := (&spy{wrap: func(l *link) engine.Link { return oldDialer{l, t} }}).open(t, manual)
+	old.Others = []*testenv.Node{server}
+	require.ErrorIs(t, old.StartPing(old.Insert(server.Name()), 8)(), fabric.ErrPeerLost)
+	require.Zero(t, server.Stats().LinksMade)
+	require.Zero(t, server.Count("shm.mapped-bytes"))
+	require.Contains(t, server.Log(), "an older build, with another layout of shared memory; sockets reach it")
+}
+
+func TestLinksShareTheMemoryOfAFew(t *testing.T) {
+	full := geometry{slots: 256, data: 256 << 10}
+	for links, want := range map[int]geometry{
+		-1: full, 0: full, 8: full, 9: {128, 128 << 10}, 16: {128, 128 << 10}, 17: {64, 64 << 10},
+		64: {32, 32 << 10}, 65: {32, 16 << 10}, 1 << 20: {32, 16 << 10},
+	} {
+		require.Equal(t, want, full.shared(links), "%d links", links)
+	}
+	for _, g := range []geometry{{minSlots, minData}, {16, 8 << 10}, full, {maxSlots, maxData}} {
+		for links := 1; links <= 16*fullLinks; links++ {
+			each := g.shared(links)
+			require.True(t, each.valid(), "the peer would refuse %+v", each)
+			require.LessOrEqual(t, each.size(), g.size())
+			require.LessOrEqual(t, each.data, max(fullLinks*g.data/links, minData))
+		}
+	}
+}
