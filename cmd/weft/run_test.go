@@ -218,3 +218,21 @@ func TestRunBlamesTheCauseAmongRanksThatDieTogether(t *testing.T) {
 	r.signal(unix.SIGCONT)
 	assert.Equal(t, 7, r.wait().status)
 }
+
+func TestRunGivesCrowdedRanksOneThread(t *testing.T) {
+	for _, c := range []struct {
+		ranks     int
+		set, want []string
+	}{
+		{1, nil, nil},
+		{2, nil, []string{"GOMAXPROCS=1"}},
+		{2, []string{"GOMAXPROCS="}, []string{"GOMAXPROCS=1"}},
+		{4, []string{"GOMAXPROCS=3"}, []string{"GOMAXPROCS=3"}},
+	} {
+		isSetting := func(v string) bool { return strings.HasPrefix(v, "GOMAXPROCS=") }
+		cmd := weft(t, "test-one-cpu", "run", "-n", strconv.Itoa(c.ranks), "env")
+		cmd.Env = append(slices.DeleteFunc(cmd.Env, isSetting), c.set...)
+		got := slices.DeleteFunc(sortedLines(succeed(t, cmd)), func(v string) bool { return !isSetting(v) })
+		assert.Equal(t, slices.Repeat(c.want, c.ranks), got, "%d ranks on one processor, with %q", c.ranks, c.set)
+	}
+}

@@ -55,6 +55,7 @@ func (j *job) start(rank int, path string, command []string, stdout, stderr *sin
 	env := slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "PMI_") })
 	if os.Getenv("GOMAXPROCS") == "" && j.size > runtime.GOMAXPROCS(0) {
 		// The ranks take turns already, and a second thread of each would only be in the way.
+		env = slices.DeleteFunc(env, func(v string) bool { return v == "GOMAXPROCS=" }) // Go reads the first
 		env = append(env, "GOMAXPROCS=1")
 	}
 	pid, err := syscall.ForkExec(path, command, &syscall.ProcAttr{
