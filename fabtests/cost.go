@@ -2,6 +2,7 @@ package fabtests
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"runtime"
 	"strconv"
@@ -25,6 +26,8 @@ func costCases() []*spec {
 		{name: "cost/requests", guarantee: bounded, variants: quiet, needs: fabric.Requests, body: requestsAllocateNothing,
 			tune:   func(s *settings) { s.endpoint.EagerLimit = kib },
 			checks: "a round of a request allocates nothing, nor does a detached post"},
+		{name: "cost/cancel", guarantee: bounded, variants: quiet, needs: fabric.Requests, body: cancelsCostNothing,
+			checks: "a receive that its request's Cancel stops allocates nothing, and is not counted"},
 		{name: "cost/reinsert", guarantee: bounded, variants: onlyProcs, body: alone(reinsertsKeepNothing),
 			checks: "memory does not grow as names are removed and inserted"},
 	}
@@ -179,6 +182,25 @@ func requestsAllocateNothing(r *rank) {
 		}
 		wait()
 	})
+}
+
+func cancelsCostNothing(r *rank) {
+	r.greet()
+	req, buf, before := r.request(r.ep), make([]byte, 8), r.ep.Stats()
+	for _, from := range []fabric.Peer{r.other, fabric.AnyPeer} {
+		r.allocatesNothing("cancelled receives", func() {
+			for tag := range uint64(2) {
+				require.NoError(r, r.ep.Recv(buf, fabric.RecvOp{From: from, Tag: tag, Request: req}))
+			}
+			req.Cancel()
+			if done, err := req.Wait(r.ctx); len(done) != 2 || !errors.Is(err, fabric.ErrCanceled) {
+				require.Fail(r, "two receives were not cancelled", "%+v, %v", done, err)
+			}
+		})
+	}
+	after := r.ep.Stats()
+	require.Equal(r, before.Errors, after.Errors, "Stats.Errors")
+	require.Equal(r, before.Recvs, after.Recvs, "Stats.Recvs")
 }
 
 func reinsertsKeepNothing(r *rank) {

@@ -15,12 +15,13 @@ func deadPeerCases() []*spec {
 	tune := func(s *settings) {
 		s.cq.Size, s.endpoint.SendQueue, s.endpoint.RecvQueue = smallQueue, smallQueue, smallQueue
 	}
-	return needing(fabric.RMA|fabric.Atomics|fabric.Counters, []*spec{
+	// The first release did not promise these bounds, and no provider of it has Requests.
+	return needing(fabric.Requests|fabric.RMA|fabric.Atomics|fabric.Counters, []*spec{
 		{name: "errors/unread", guarantee: bounded, variants: oneRank, ranks: 1, body: unreadErrors, tune: tune,
 			checks: "posts to a dead peer, quiet ones too, are refused once the CQ is full of errors, and each accepted one fails once"},
 		{name: "errors/unhandled", guarantee: bounded, variants: []variant{manualMin}, ranks: 1, body: unhandledErrors, tune: tune,
 			checks: "posts to a dead peer on a channel cannot run ahead of its handler without limit"},
-		{name: "errors/detached", guarantee: bounded, variants: []variant{manualMin}, ranks: 1, needs: fabric.Requests, body: detachedErrors, tune: tune,
+		{name: "errors/detached", guarantee: bounded, variants: []variant{manualMin}, ranks: 1, body: detachedErrors, tune: tune,
 			checks: "a caller that detaches posts to a dead peer is held back until the handler has caught up"},
 		{name: "errors/only-errors", guarantee: neverBlocks, variants: oneRank, ranks: 1, body: quietOnFullQueue, tune: tune,
 			checks: "a CQ that is full of successes refuses no quiet post"},

@@ -85,8 +85,8 @@ func TestWithoutWellKnownAddresses(t *testing.T) {
 }
 
 func TestAProviderOfTheReleasePasses(t *testing.T) {
-	const later = "request/.*|detach/.*|domain/.*|cost/requests/.*|errors/detached/.*|vector/context/.*"
-	for _, r := range run(t, released(false), only("("+later+"|split/.*|options/.*|atomics/(read|ordered)/.*)")) {
+	const later = "request/.*|detach/.*|domain/.*|cost/(requests|cancel)/.*|errors/detached/.*|vector/context/.*"
+	for _, r := range run(t, released(false), only("("+later+"|errors/.*|memory/.*|split/.*|options/.*|atomics/(read|ordered)/.*)")) {
 		assert.Equal(t, fabtests.Skip, r.Outcome, r.Case.Name)
 		assert.Regexp(t, "lacks the capability|reports no atomic read", r.Detail, r.Case.Name)
 	}
@@ -94,7 +94,10 @@ func TestAProviderOfTheReleasePasses(t *testing.T) {
 		assert.Equal(t, fabtests.Skip, r.Outcome, r.Case.Name)
 		assert.Contains(t, r.Detail, "does not support", r.Case.Name)
 	}
-	for _, r := range run(t, released(false), only("(errors/un.*|atomics/all/local|misuse/(closed|config)/local)")) {
+	for _, r := range run(t, released(true), only("errors/un.*")) { // which need none of the later calls
+		assert.Equal(t, fabtests.Pass, r.Outcome, "%s: %s", r.Case.Name, r.Detail)
+	}
+	for _, r := range run(t, released(false), only("(atomics/all/local|misuse/(closed|config)/local)")) {
 		assert.Equal(t, fabtests.Pass, r.Outcome, "%s: %s", r.Case.Name, r.Detail)
 	}
 }

@@ -21,7 +21,8 @@ const (
 func memoryCases() []*spec {
 	onlySingle := []variant{single}
 	roomy := func(s *settings) { s.cq.Size, s.endpoint.SendQueue, s.endpoint.RecvQueue = 1<<22, 1<<22, 1<<22 }
-	return []*spec{
+	// The first release did not promise these bounds, and no provider of it has Requests.
+	return needing(fabric.Requests, []*spec{
 		{name: "memory/messages", guarantee: bounded, variants: []variant{procs, single}, body: floodOfMessages,
 			checks: "unexpected messages take no more of the heap than their cap, and give it back"},
 		{name: "memory/announcements", guarantee: bounded, variants: onlySingle, body: floodOfAnnouncements, tune: roomy,
@@ -32,7 +33,7 @@ func memoryCases() []*spec {
 			checks: "sends that wait for credit take little memory each, and give it back"},
 		{name: "memory/completions", guarantee: bounded, variants: onlySingle, body: alone(floodOfCompletions),
 			checks: "completions give their memory back once they are read or handled"},
-	}
+	})
 }
 
 // floodLength is enough that a hundred bytes kept for each item would show.

@@ -25,6 +25,8 @@ func requestCases() []*spec {
 			checks: "reads, writes and atomics share a round, and a refused one harms no other"},
 		{name: "request/notify", guarantee: once, variants: mixed, body: notifyRounds,
 			checks: "Notify raises one OpRequest when the round has ended, or at once if it has, and a handler may then call Wait"},
+		{name: "request/ended", guarantee: once, variants: mixed, body: requestEnded,
+			checks: "Ended appends the completions so far, in the order of ending, and leaves them for Wait"},
 		{name: "request/misuse", guarantee: once, variants: oneRank, ranks: 1, needs: fabric.Messages | fabric.Counters | fabric.MultiRecv, body: requestMisuse,
 			checks: "a request of another channel, or with a flag that excludes it, is refused with ErrInvalid"},
 	})
@@ -342,4 +344,24 @@ func requestMisuse(r *rank) {
 		r.finish(req, 0)
 	}
 	r.nothingToPeek(fabric.RecvOp{Ignore: anyTag})
+}
+
+func requestEnded(r *rank) {
+	req := r.request(r.ep)
+	for range 2 {
+		require.Empty(r, req.Ended(nil), "before the round's first post")
+		for tag := range uint64(3) {
+			require.NoError(r, r.ep.Recv(nil, fabric.RecvOp{Tag: tag, Context: tag, Request: req}))
+		}
+		want := []fabric.Completion{{Context: 99}} // the caller's own, which must stay
+		for _, tag := range []uint64{2, 0, 1} {
+			require.False(r, req.Done())
+			r.meet()
+			r.send(nil, fabric.SendOp{To: r.other, Tag: tag, Flags: fabric.Inject})
+			r.until("a receive ends", func() bool { return len(req.Ended(nil)) == len(want) })
+			want = append(want, fabric.Completion{Op: fabric.OpRecv, Context: tag, Peer: r.other, Tag: tag})
+			require.Equal(r, want, req.Ended(want[:1:1]))
+		}
+		require.Equal(r, want[1:], r.finish(req, 3))
+	}
 }

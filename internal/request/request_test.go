@@ -346,3 +346,22 @@ func TestReleasedProviderLacksRequests(t *testing.T) {
 	require.Panics(t, func() { _ = r.node.Send(nil, fabric.SendOp{To: r.self, Request: r.request()}) })
 	require.Panics(t, func() { _ = r.node.Recv(nil, fabric.RecvOp{Flags: fabric.Detach}) })
 }
+
+func TestEndedLeavesCompletionsForWait(t *testing.T) {
+	r := newRig(t)
+	req := r.request()
+	require.Empty(t, req.Ended(nil))
+	for tag := range uint64(2) {
+		require.NoError(t, r.Recv(nil, fabric.RecvOp{Tag: tag, Context: tag, Request: req}))
+	}
+	require.NoError(t, r.Send(nil, fabric.SendOp{To: r.self, Flags: fabric.Quiet}))
+	r.node.Until("the first has ended", func() bool { return len(req.Ended(nil)) > 0 })
+	require.False(t, req.Done())
+	mine := fabric.Completion{Context: 99}
+	ended := req.Ended([]fabric.Completion{mine})
+	require.Equal(t, []fabric.Completion{mine, {Op: fabric.OpRecv, Peer: r.self}}, ended)
+
+	require.NoError(t, r.Send(nil, fabric.SendOp{To: r.self, Tag: 1, Flags: fabric.Quiet}))
+	require.Equal(t, []fabric.Completion{ended[1], {Op: fabric.OpRecv, Peer: r.self, Tag: 1, Context: 1}}, r.wait(req))
+	require.Empty(t, req.Ended(nil))
+}
