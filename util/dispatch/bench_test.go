@@ -5,8 +5,10 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"sync"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
@@ -19,11 +21,35 @@ import (
 func BenchmarkPingPong(b *testing.B) {
 	for _, way := range []string{"raw", "dispatch"} {
 		b.Run(way, func(b *testing.B) {
-			ping := startPingPong(b, way)
+			_, ping := startPingPong(b, way)
 			b.ReportAllocs()
 			for b.Loop() {
 				ping()
 			}
+		})
+	}
+}
+
+// BenchmarkBesideIdleCallers is that round trip, while other goroutines wait in Recv
+// for messages that never come. They must not slow it.
+func BenchmarkBesideIdleCallers(b *testing.B) {
+	for _, idle := range []int{0, 2, 100} {
+		b.Run(fmt.Sprint(idle), func(b *testing.B) {
+			m, ping := startPingPong(b, "dispatch")
+			ctx, cancel := context.WithCancel(b.Context())
+			var callers sync.WaitGroup
+			for i := range uint64(idle) {
+				callers.Go(func() {
+					_, err := m.Recv(ctx, nil, fabric.RecvOp{Tag: 1 + i})
+					assert.ErrorIs(b, err, context.Canceled)
+				})
+			}
+			b.ReportAllocs()
+			for b.Loop() {
+				ping()
+			}
+			cancel()
+			callers.Wait()
 		})
 	}
 }
@@ -79,8 +105,8 @@ func echo(n *node, way string) error {
 	return err
 }
 
-// startPingPong starts a peer, and returns a function that makes one round trip.
-func startPingPong(t testing.TB, way string) func() {
+// startPingPong starts a peer, and returns this end and a function that makes one round trip.
+func startPingPong(t testing.TB, way string) (messenger, func()) {
 	n := newNode(t, sockets.Provider(), fabric.CQConfig{}, fabric.EndpointConfig{})
 	cmd := childCommand(t, way)
 	cmd.Stderr = os.Stderr
@@ -112,5 +138,5 @@ func startPingPong(t testing.TB, way string) func() {
 		}
 	}
 	ping() // makes the link
-	return ping
+	return m, ping
 }

@@ -293,6 +293,6 @@ func TestBadArguments(t *testing.T) {
 }
 
 func TestLoneCallerAllocatesNothing(t *testing.T) {
-	ping := startPingPong(t, "dispatch")
+	_, ping := startPingPong(t, "dispatch")
 	require.Zero(t, testing.AllocsPerRun(500, ping))
 }

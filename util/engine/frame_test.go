@@ -90,7 +90,7 @@ func (e *exposed) context() uint64 {
 
 func expose(t *testing.T, mode byte) *exposed {
 	net := newSimNet(uint64(mode))
-	net.direct, net.traits.Coalesce = mode&1 != 0, mode&2 != 0
+	net.direct, net.traits.Coalesce, net.framer = mode&1 != 0, mode&2 != 0, mode%3 == 0
 	dc, ec := fabric.DomainConfig{}, fabric.EndpointConfig{EagerLimit: 64}
 	if mode&4 != 0 {
 		dc.UnexpectedBytes, ec.Window, ec.Depth, ec.Announcements = 1, 1, 2, 1
@@ -333,4 +333,37 @@ func TestComingAndGoingIsBounded(t *testing.T) {
 		p.write(bytes.Repeat(rawFrame(wire.KindEager, 0, 0, 0, 0, 0, make([]byte, 128)), 2), rawFrame(wire.KindGoodbye, 0, 0, 0, 0, 0))
 	}
 	t.Fatal("every dialer was admitted")
+}
+
+// A frame that a transport keeps apart is still a part of the stream. Inside another
+// frame, it is only more of that one's bytes.
+func TestReceiveFrameInsideAnotherFrame(t *testing.T) {
+	const outerTag, innerTag = 1, 2
+	inner := rawFrame(wire.KindEager, 0, 0, innerTag, 3, 0, []byte("inner"))
+	for _, before := range []int{0, 1, 40} {
+		net := newSimNet(1)
+		r := plainRig(t, net)
+		p, _ := r.admit(1)
+		payload := slices.Concat(noise[:before], inner, noise[:7])
+		outer, in := rawFrame(wire.KindEager, 0, 0, outerTag, 0, 0, payload), make([]byte, len(payload))
+		require.NoError(t, r.ep.Recv(in, fabric.RecvOp{Tag: outerTag}))
+		require.NoError(t, r.ep.Recv(make([]byte, 5), fabric.RecvOp{Tag: innerTag}))
+		handOver := func() {
+			r.port.pause = func() {
+				r.port.pause = nil
+				p.w.peer.receiveFrame(inner)
+			}
+			r.run()
+		}
+
+		p.write(outer[:wire.HeaderSize+before])
+		handOver()
+		require.Empty(t, r.take())
+		p.write(noise[:7])
+		require.EqualValues(t, outerTag, r.one().Tag)
+		require.Equal(t, payload, in)
+
+		handOver()
+		require.EqualValues(t, innerTag, r.one().Tag)
+	}
 }

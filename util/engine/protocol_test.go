@@ -261,3 +261,61 @@ func TestVersion1Goodbye(t *testing.T) {
 	require.NoError(t, r.ep.Close())
 	p.expect("0d 00 0000 00000000" + w0 + w0 + w0)
 }
+
+// The flags below came after the first release, which ignores them.
+
+func TestWithDataFlag(t *testing.T) {
+	r, p, h := framesRig(t, fabric.DomainConfig{})
+	op := fabric.SendOp{To: h, Tag: fixedTag, Data: fixedData, Flags: fabric.WithData | fabric.Quiet}
+	require.NoError(t, r.ep.Send([]byte("hi"), op))
+	p.expect("01 08 0000 02000000" + wTag + wData + w0 + "6869")
+	require.NoError(t, r.ep.Send([]byte("weft"), op))
+	p.expect("02 08 0000 08000000" + wTag + wData + "ID" + w4)
+
+	for flags, want := range map[string]bool{"00": false, "08": true} {
+		p.say("01" + flags + "0000 00000000" + wTag + wData + w0)
+		require.NoError(t, r.ep.Recv(nil, fabric.RecvOp{Tag: fixedTag}))
+		require.Equal(t, want, r.one().HasData)
+
+		p.read()
+		require.NoError(t, r.ep.Recv(make([]byte, 4), fabric.RecvOp{Tag: fixedTag}))
+		p.say("02" + flags + "0000 08000000" + wTag + wData + wTheirs + w4)
+		fetch := p.read()
+		p.say("04 00 0000 04000000" + w0 + w0 + hex.EncodeToString(fetch[8:16]) + "77656674")
+		require.Equal(t, want, r.one().HasData)
+	}
+}
+
+func TestAwaitedFlags(t *testing.T) {
+	const size, wSize = 0x5000, "0050000000000000"
+	net := newSimNet(1)
+	net.traits.AwaitedLimit = size
+	r := plainRig(t, net)
+	p, h := r.admit(1)
+	payload := hex.EncodeToString(noise[:size])
+
+	require.NoError(t, r.ep.Recv(make([]byte, size), fabric.RecvOp{Tag: fixedTag}))
+	p.say("02 00 0000 08000000" + wTag + w0 + wTheirs + wSize)
+	id := p.expect("03 20 0000 00000000 ID" + wSize + wTheirs)
+	p.say("04 00 0000 00500000" + w0 + w0 + id + payload)
+	require.NoError(t, r.one().Err)
+	p.say("01 00 0000 00500000" + wTag + w0 + w0 + payload)
+	p.expect("07 40 0000 00000000" + w0 + w0 + w0)
+
+	send := func() {
+		require.NoError(t, r.ep.Send(noise[:size], fabric.SendOp{To: h, Tag: fixedTag, Flags: fabric.Quiet}))
+	}
+	const announcement = "02 00 0000 08000000" + wTag + w0 + "ID" + wSize
+	for range 8 {
+		send()
+		p.say("03 20 0000 00000000" + wTheirs + wSize + p.expect(announcement))
+		p.expect("04 00 0000 00500000" + w0 + w0 + wTheirs + payload)
+		p.say("07 00 0000 00000000" + w0 + w1 + w0)
+	}
+	send()
+	p.expect("01 00 0000 00500000" + wTag + w0 + "ID" + payload)
+	p.say("07 00 0000 00000000 8081000000000000" + w0 + w0) // its credit, so that the next lacks none
+	p.say("07 40 0000 00000000" + w0 + w0 + w0)
+	send()
+	p.expect(announcement)
+}

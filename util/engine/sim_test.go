@@ -51,7 +51,7 @@ func TestSimulation(t *testing.T) {
 			"several asleep", "closed under waiters", "served with no call", "handler was preempted",
 			"request", "request used again, for several posts", "detached post parked", "detached post withdrawn", "reported",
 			"has data", "atomic read", "ordered atomic", "device atomic", "receive queue", "domain region", "errors taken",
-			"gathered injects", "framed",
+			"gathered injects", "framed", "received as a frame",
 		} {
 			require.Positive(t, seen[what], "no seed reached %q", what)
 		}
@@ -163,6 +163,7 @@ func simulate(seed uint64, trace bool) (s *sim, failure string) {
 func (s *sim) setUp() {
 	net := s.simNet
 	s.traits = Traits{Coalesce: s.oneIn(2), Batch: pick(net, 0, 100, 5000)}
+	s.traits.EagerLimit, s.traits.AwaitedLimit = pick(net, 0, 2000, 24000), pick(net, 0, 5000, 40000)
 	s.pipe = pick(net, 13, 100, 1500, 1<<16, 1<<16)
 	s.largest = min(200*s.pipe, pick(net, 300, 6000, 6000, 40000))
 	s.direct, s.decoy, s.jitter = s.oneIn(2), s.oneIn(8), s.oneIn(3)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 // A simNet is a medium in memory, on which nothing happens until a scheduler says
@@ -22,7 +23,7 @@ type simNet struct {
 	direct  bool           // links offer and move, and ports register
 	decoy   bool           // an ephemeral name's first address refuses
 	jitter  bool           // a Send may stall its link
-	framer  bool           // links build small frames in place
+	framer  bool           // links build small frames in place, and hand some over whole
 	threads int            // that each host has
 	seen    map[string]int // what has been reached, and how often
 	ports   map[string]*simPort
@@ -268,7 +269,11 @@ func (w *simWire) poll() {
 	}
 	for len(w.arrived) > 0 {
 		k := n.some(len(w.arrived))
-		if place := w.conn.Place(); place != nil && n.oneIn(2) {
+		if size := w.wholeFrame(); size > 0 && n.oneIn(2) {
+			k = size
+			w.receiveFrame(w.arrived[:k:k])
+			clear(w.arrived[:k])
+		} else if place := w.conn.Place(); place != nil && n.oneIn(2) {
 			k = copy(place, w.arrived[:k])
 			w.conn.Placed(k)
 		} else {
@@ -285,6 +290,24 @@ func (w *simWire) poll() {
 		w.down = true
 		w.conn.Down(w.err)
 	}
+}
+
+// wholeFrame returns the size of what has arrived and looks like a frame, or 0. It may
+// as well be the middle of one, which must make no difference.
+func (w *simWire) wholeFrame() int {
+	if !w.net.framer || len(w.arrived) < wire.HeaderSize {
+		return 0
+	}
+	if size := wire.HeaderSize + uint64(le.Uint32(w.arrived[4:])); size <= uint64(len(w.arrived)) {
+		return int(size)
+	}
+	return 0
+}
+
+func (w *simWire) receiveFrame(b []byte) {
+	w.net.seen["received as a frame"]++
+	first := le.Uint64(b) | 0xffffffff<<32 // in place of the length, which the engine is to supply
+	w.conn.ReceiveFrame(first, le.Uint64(b[8:]), le.Uint64(b[16:]), le.Uint64(b[24:]), b[wire.HeaderSize:])
 }
 
 func (w *simWire) Send(pieces [][]byte) (taken int) {

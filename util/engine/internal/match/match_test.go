@@ -244,3 +244,34 @@ func TestSteps(t *testing.T) {
 		})
 	}
 }
+
+func TestReceivesThatStayCostTheTrafficBehindThemNothing(t *testing.T) {
+	const trafficTag = 1 << 40
+	for _, staying := range []int{shortQueue + 1, 1000} {
+		for _, window := range []int{1, 16, 300} {
+			var q Receives[element]
+			stay, traffic := make([]element, staying), make([]element, window)
+			for i := range stay {
+				q.Post(Pattern{Tag: uint64(i)}, &stay[i])
+			}
+			pass := func(messages int) {
+				for range messages / window {
+					for i := range traffic {
+						q.Post(Pattern{Tag: trafficTag}, &traffic[i])
+					}
+					for i := range traffic {
+						require.Same(t, &traffic[i], q.Take(trafficTag, 1))
+					}
+				}
+			}
+			pass(10_000) // until the queue has the room that it needs
+			before := q.Steps()
+			require.GreaterOrEqual(t, before, staying, "hashing them counts as steps")
+			pass(10_000)
+			require.Equal(t, before, q.Steps(), "%d stay, with a window of %d", staying, window)
+			for i := range stay {
+				require.Same(t, &stay[i], q.Take(uint64(i), 1))
+			}
+		}
+	}
+}

@@ -19,6 +19,7 @@ type fake struct {
 	loop   *Loop
 	now    time.Duration
 
+	threads int
 	tasks   []*task
 	current *task
 	wakeUps int // the times that a goroutine has come out of a sleep
@@ -41,7 +42,7 @@ type task struct {
 const pollTime = 100 * time.Nanosecond
 
 func newFake(t *testing.T, manual bool) *fake {
-	f := &fake{t: t, now: time.Second}
+	f := &fake{t: t, now: time.Second, threads: 4}
 	var err error
 	f.loop, err = New(Config{Manual: manual, Spin: 20 * us, Scheduler: f, Log: slog.New(slog.DiscardHandler)})
 	require.NoError(t, err)
@@ -138,7 +139,7 @@ func (f *fake) Go(run func()) {
 }
 
 func (f *fake) Now() time.Duration         { return f.now }
-func (f *fake) Threads() int               { return 4 }
+func (f *fake) Threads() int               { return f.threads }
 func (f *fake) OthersRunnable() bool       { return false }
 func (f *fake) YieldGoroutine()            { f.block(nil) }
 func (f *fake) YieldThread()               { f.block(nil) }
