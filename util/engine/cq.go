@@ -24,7 +24,7 @@ type cq struct {
 // A queue is the state of a cq, under the lock of its loop.
 type queue struct {
 	loop       *progress.Loop
-	done       container.Ring[fabric.Completion]
+	done       container.Queue[fabric.Completion]
 	size       int
 	errors     int // in done
 	signal     progress.Signal
@@ -275,6 +275,6 @@ func (d *domain) shareLoop(stays, moves *cq) (ended *progress.Loop, err error) {
 		}
 	}
 	moves.state.Store(&queue{loop: to, done: old.done, size: old.size, errors: old.errors, descriptor: old.descriptor})
-	old.moved, old.done, old.descriptor = true, container.Ring[fabric.Completion]{}, nil
+	old.moved, old.done, old.descriptor = true, container.Queue[fabric.Completion]{}, nil
 	return d.leaveLoop(old), nil
 }

@@ -80,26 +80,26 @@ func TestList(t *testing.T) {
 	})
 }
 
-func TestRing(t *testing.T) {
+func TestQueue(t *testing.T) {
 	seeded.Check(t, func(t *rapid.T) {
-		var ring Ring[int]
+		var queue Queue[int]
 		var oldest, next int
 		t.Repeat(map[string]func(*rapid.T){
 			"push": func(t *rapid.T) {
 				for range rapid.IntRange(1, 40).Draw(t, "n") {
-					*ring.Push() = next
+					*queue.Push() = next
 					next++
 				}
 			},
 			"drop": func(t *rapid.T) {
 				n := rapid.IntRange(0, next-oldest).Draw(t, "n")
-				ring.Drop(n)
+				queue.Drop(n)
 				oldest += n
 			},
 			"": func(t *rapid.T) {
-				require.Equal(t, next-oldest, ring.Len())
-				for i := range ring.Len() {
-					require.True(t, *ring.At(i) == oldest+i)
+				require.Equal(t, next-oldest, queue.Len())
+				for i := range queue.Len() {
+					require.True(t, *queue.At(i) == oldest+i)
 				}
 			},
 		})
@@ -235,7 +235,7 @@ func TestBuffersFollowTheSizesInUse(t *testing.T) {
 func TestMemoryIsGivenBack(t *testing.T) {
 	const flood = 3 * Kept
 	var (
-		ring   Ring[int]
+		queue  Queue[int]
 		table  Table[item]
 		groups Groups[int, item]
 		pool   Pool[item]
@@ -244,17 +244,17 @@ func TestMemoryIsGivenBack(t *testing.T) {
 	)
 	for i := range flood {
 		v := newItem(i)
-		ring.Push()
+		queue.Push()
 		groups.Add(i, &v.node)
 		items, ids = append(items, v), append(ids, table.Add(v))
 	}
 	for i, v := range items {
-		ring.Drop(1)
+		queue.Drop(1)
 		groups.Remove(i, &v.node)
 		table.Remove(ids[i])
 		pool.Put(v)
 	}
-	require.Zero(t, cap(ring.cells))
+	require.Zero(t, cap(queue.cells))
 	require.Zero(t, cap(table.slots)+cap(table.free))
 	require.Nil(t, groups.lists)
 	require.NotEqual(t, ids[0], table.Add(items[0]), "an old id is good again")
@@ -273,7 +273,7 @@ func TestMemoryIsGivenBack(t *testing.T) {
 func TestSteadyUseAllocatesNothing(t *testing.T) {
 	var (
 		list    List[item]
-		ring    Ring[int]
+		queue   Queue[int]
 		table   Table[item]
 		groups  Groups[int, item]
 		pool    Pool[item]
@@ -289,8 +289,8 @@ func TestSteadyUseAllocatesNothing(t *testing.T) {
 		}
 		groups.Add(v.id, &v.node)
 		groups.Remove(v.id, &v.node)
-		ring.Push()
-		ring.Drop(1)
+		queue.Push()
+		queue.Drop(1)
 		table.Remove(table.Add(v))
 		buffers.Put(buffers.Get(1000))
 		buffers.Put(nil)

@@ -8,7 +8,7 @@ import (
 // handlers holds completions until a poll hands them over, one at a time and
 // without the lock.
 type handlers struct {
-	queue   container.Ring[event]
+	queue   container.Queue[event]
 	errors  int // among those in the queue
 	running bool
 	ran     uint64
