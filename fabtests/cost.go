@@ -187,17 +187,15 @@ func requestsAllocateNothing(r *rank) {
 func cancelsCostNothing(r *rank) {
 	r.greet()
 	req, buf, before := r.request(r.ep), make([]byte, 8), r.ep.Stats()
-	for _, from := range []fabric.Peer{r.other, fabric.AnyPeer} {
-		r.allocatesNothing("cancelled receives", func() {
-			for tag := range uint64(2) {
-				require.NoError(r, r.ep.Recv(buf, fabric.RecvOp{From: from, Tag: tag, Request: req}))
-			}
-			req.Cancel()
-			if done, err := req.Wait(r.ctx); len(done) != 2 || !errors.Is(err, fabric.ErrCanceled) {
-				require.Fail(r, "two receives were not cancelled", "%+v, %v", done, err)
-			}
-		})
-	}
+	r.allocatesNothing("cancelled receives", func() {
+		for _, from := range [...]fabric.Peer{r.other, fabric.AnyPeer} {
+			require.NoError(r, r.ep.Recv(buf, fabric.RecvOp{From: from, Request: req}))
+		}
+		req.Cancel()
+		if done, err := req.Wait(r.ctx); len(done) != 2 || !errors.Is(err, fabric.ErrCanceled) {
+			require.Fail(r, "two receives were not cancelled", "%+v, %v", done, err)
+		}
+	})
 	after := r.ep.Stats()
 	require.Equal(r, before.Errors, after.Errors, "Stats.Errors")
 	require.Equal(r, before.Recvs, after.Recvs, "Stats.Recvs")

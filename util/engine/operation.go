@@ -310,7 +310,7 @@ func (o *operation) failure(err error) error {
 		o.moved = 0
 	}
 	if o.state == opPosted && o.request != nil && o.request.canceling {
-		return o.request.canceled(o.peer)
+		return errRecvCanceled
 	}
 	o.ch.ep.stats.Errors++
 	e := &fabric.OpError{Op: op.String(), Peer: o.peer, Err: err}

@@ -34,8 +34,7 @@ type request struct {
 	notify  bool
 	context uint64 // for Notify
 
-	canceling    bool
-	lastCanceled *fabric.OpError
+	canceling bool
 
 	firstDone [1]fabric.Completion // so that a round of one needs no slice of its own
 }
@@ -151,14 +150,8 @@ func (r *request) Cancel() {
 	r.canceling = false
 }
 
-// canceled returns the error of a receive that Cancel has stopped. Errors never
-// change, so the last one serves again.
-func (r *request) canceled(from fabric.Peer) error {
-	if r.lastCanceled == nil || r.lastCanceled.Peer != from {
-		r.lastCanceled = &fabric.OpError{Op: fabric.OpRecv.String(), Peer: from, Err: fabric.ErrCanceled}
-	}
-	return r.lastCanceled
-}
+// errRecvCanceled ends every receive that Cancel stops. Its completion names the peer.
+var errRecvCanceled = failure(fabric.OpRecv.String(), fabric.ErrCanceled)
 
 func (r *request) Notify(context uint64) {
 	r.ch.loop.Lock()
