@@ -100,7 +100,9 @@ func (l *link) Send(pieces [][]byte) int {
 	}
 	if total > inlineSize {
 		if total <= pageSize {
-			r.warm(total) // a burst's next piece is being gathered meanwhile
+			// A burst's next piece is being gathered meanwhile.
+			r.warmSlot()
+			r.warm(total)
 		}
 		l.written += total
 		l.need()

@@ -172,7 +172,7 @@ func (r *ring) write(src *source) (int, error) {
 	}
 	s := r.slot()
 	inline := copy(s.inline[:], head)
-	if len(src.first) == 0 && data > pageSize/4 && len(r.room(maxData)) >= int(roundToLine(data))+gapSize {
+	if len(src.first) == 0 && data > pageSize/8 && len(r.room(maxData)) >= int(roundToLine(data))+gapSize {
 		inline |= gapFollows
 		r.dataPos += gapSize
 	}
@@ -185,7 +185,7 @@ func (r *ring) write(src *source) (int, error) {
 func (r *ring) warm(n int) { prefetchToWrite(r.room(n)) }
 
 // warmSlot does that for the next slot. The peer is watching it and will soon take it
-// back, so it is for when a message has come: an answer then finds the line at hand.
+// back, so it is for when the peer is busy, or awaits an answer that is about to leave.
 func (r *ring) warmSlot() { prefetchToWrite(r.slot().inline[:1]) }
 
 // The reader's side.

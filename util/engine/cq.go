@@ -76,11 +76,9 @@ func (c *cq) lock() *queue {
 // which is that of a channel with a handler, is never full.
 func (q *queue) full() bool { return q != nil && q.done.Len() >= q.size }
 
-// takesQuietly reports whether a success needs only to be put in done: the queue is
-// not nil, has the memory for it, and has nobody to wake.
-func (q *queue) takesQuietly() bool {
-	return q != nil && !q.done.Full() && !q.signal.Watched() && q.descriptor == nil
-}
+// unwatched reports whether a success needs only to be put in done: the queue is
+// not nil, and has nobody to wake.
+func (q *queue) unwatched() bool { return q != nil && !q.signal.Watched() && q.descriptor == nil }
 
 // completion returns the place of a new completion, and wakes those who wait for one.
 func (q *queue) completion(err error) *fabric.Completion {

@@ -56,17 +56,19 @@ type operation struct {
 	plain   bool         // it is a receive that has needed nothing after these first fields
 	flags   fabric.Flags // with Quiet if success has no completion
 
-	ch                *channel
-	request           *request
-	nextSpare         *operation
-	context, seq      uint64
-	peer              fabric.Peer // whom it names and, once a receive has matched, who sent
-	tag, ignore, data uint64
+	ch        *channel
+	request   *request
+	nextSpare *operation
+	context   uint64
+	peer      fabric.Peer // whom it names and, once a receive has matched, who sent
+	tag       uint64
+	place     match.Place
+	buffers
+
+	inRequest         container.Node[operation]
+	seq, ignore, data uint64
 	size              int // the length of the message
 	hasData           bool
-	place             match.Place
-	inRequest         container.Node[operation]
-	buffers
 
 	counter counter
 	link    *link                      // set for all but a posted receive
@@ -250,25 +252,16 @@ func (o *operation) complete(err error) {
 	o.flow.ended(o, err)
 }
 
-func (o *operation) takesWhole(payload []byte) bool { return o.plain && len(payload) <= o.room }
+func (o *operation) takesWhole(size int) bool { return o.plain && size <= o.room }
 
 // completeWith is complete for a receive that takesWhole a payload that is at hand.
 // Its completion needs nothing that the operation would have to remember.
 func (o *operation) completeWith(h wire.Header, from fabric.Peer, payload []byte) {
 	ch := o.ch
 	ch.ep.countRecv(len(payload))
-	if o.request != nil || !ch.recvCQ.takesQuietly() || ch.wantsRoom || !ch.parked.Empty() {
-		short.Copy(o.only[0], payload)
-		describeRecv(ch.completion(o.request, ch.recvCQ, nil), o.context, h, from, len(payload))
-		o.endRecv()
-		return
-	}
-	buf := o.only[0]
-	describeRecv(ch.recvCQ.done.PushIntoRoom(), o.context, h, from, len(payload))
-	ch.recvs--
-	o.only[0] = nil
-	ch.ep.spareOps.put(o)
-	short.Copy(buf, payload)
+	short.Copy(o.only[0], payload)
+	describeRecv(ch.completion(o.request, ch.recvCQ, nil), o.context, h, from, len(payload))
+	o.endRecv()
 }
 
 func describeRecv(c *fabric.Completion, context uint64, h wire.Header, from fabric.Peer, size int) {

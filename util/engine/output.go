@@ -52,6 +52,11 @@ func (out *output) noteInject(ch *channel, h wire.Header, context uint64) {
 	i.ch, i.context, i.tag, i.data, i.size, i.end = ch, context, h.Tag(), h.Data(), h.Length(), out.End()
 }
 
+// canGather reports whether prepareBurst has nothing to do.
+func (out *output) canGather(n int) bool {
+	return out.Deferred() && out.Fits(n) && len(out.injects) < cap(out.injects)
+}
+
 // prepareBurst leaves the output for the next poll, and makes room in it for an
 // inject whose frame has n bytes.
 func (l *link) prepareBurst(n int) {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/short"
 	"github.com/weft-fabric/weft/util/engine/internal/container"
 	"github.com/weft-fabric/weft/util/engine/internal/credit"
 	"github.com/weft-fabric/weft/util/engine/internal/match"
@@ -24,13 +25,14 @@ func (ch *openChannel) Recv(buf []byte, r fabric.RecvOp) error { return ch.recv(
 // recv does the work of checkAndRecv for a plain receive that has room. That needs
 // no other check, and only the first fields of its operation.
 func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
-	ch.loop.Lock()
-	ep := ch.ep
+	loop, ep, q := ch.loop, ch.ep, &ch.space.tagged
+	loop.Lock()
 	if uint64(r.Flags)|uint64(len(r.Rest))|uint64(r.Claimed) != 0 || r.Counter != nil || ch.closed || !ch.parked.Empty() ||
 		r.From != fabric.AnyPeer && ep.linkOf(r.From) == nil || ep.spareOps.first == nil {
 		return ch.checkAndRecv(buf, r)
 	}
-	if r.Request != nil {
+	hasRoom := r.Request == nil
+	if !hasRoom {
 		if !ch.owns(r.Request) {
 			return ch.checkAndRecv(buf, r)
 		}
@@ -38,22 +40,24 @@ func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
 		return ch.checkAndRecv(buf, r)
 	}
 
-	o, q, p := ep.spareOps.take(), &ch.space.tagged, match.Pattern{Tag: r.Tag, Ignore: r.Ignore, From: r.From}
-	o.ch, o.only[0], o.room, o.context, o.peer, o.tag = ch, buf, len(buf), r.Context, p.From, p.Tag
+	p, context, posted := match.Pattern{Tag: r.Tag, Ignore: r.Ignore, From: r.From}, r.Context, q.Messages.Len() == 0 && !q.Receives.Full()
+	o := ep.spareOps.take()
+	if posted {
+		o.place = q.Receives.AddIntoRoom(p, o)
+	}
+	o.ch, o.only[0], o.room, o.context, o.peer, o.tag = ch, buf, len(buf), context, p.From, p.Tag
 	o.state, o.kind, o.hasRoom, o.plain, o.flags = opPosted, fabric.OpRecv, true, true, 0
-	if r.Request == nil {
+	if hasRoom {
 		ch.recvs++
 	} else {
 		o.hasRoom = false
 		r.Request.(*request).add(o)
 	}
-	if q.Messages.Len() == 0 && !q.Receives.Full() {
-		o.place = q.Receives.AddIntoRoom(p, o)
-	} else {
+	if !posted {
 		o.ignore = p.Ignore
 		q.matchOrPost(o)
 	}
-	ch.loop.Unlock()
+	loop.Unlock()
 	return nil
 }
 
@@ -179,40 +183,64 @@ type input struct {
 func (l *link) receive(data []byte) {
 	l.loop.AssertLocked()
 	l.in.arrivals++
-	for l.err == nil {
+	for l.err == nil && len(data) > 0 {
 		if !l.in.AtHeader(data) {
-			if len(data) == 0 {
-				return
-			}
 			data = l.onPiece(data)
 		} else if h := wire.Parse(data); h.Kind() == wire.KindEager && h.Length() <= len(data)-wire.HeaderSize {
-			payload := data[wire.HeaderSize : wire.HeaderSize+h.Length()]
-			data = data[wire.HeaderSize+len(payload):]
-			l.onEager(h, payload)
+			data = data[wire.HeaderSize+l.onEager(h, data[wire.HeaderSize:]):]
 		} else {
 			data = l.onHeader(h, data[wire.HeaderSize:])
 		}
 	}
 }
 
-// onEager takes a small message that has come whole. Its first step is matchEager
-// without a call, for a message that comes in order and needs no answer.
-func (l *link) onEager(h wire.Header, payload []byte) {
-	f, cost := l.recent, credit.Cost(len(payload))
-	if q := &f.space.tagged.Receives; h.IsPlainEager(f.number) && !f.account.DueAfter(cost) && q.InOrder(h.Tag(), l.from) {
-		if o := q.Next(h.Tag(), l.from); o != nil && o.takesWhole(payload) {
+// onEager takes a message whose whole payload starts data, and returns the bytes that it
+// has used. The loop is the shortcut: it does the work of matchAndReceive with no call,
+// for this frame and the next, while they come in order, need no answer, and end in a
+// queue that nobody watches.
+func (l *link) onEager(h wire.Header, data []byte) (used int) {
+	f, ch := l.recent, l.recent.space.owner
+	if ch == nil {
+		ch = &l.ep.channel
+	}
+	q, count := &f.space.tagged.Receives, 0
+	if ch.recvCQ.unwatched() && !ch.wantsRoom && ch.parked.Empty() {
+		for start, done := 0, &ch.recvCQ.done; !done.Full(); start = used + wire.HeaderSize {
+			size, cost := h.Length(), credit.Cost(h.Length())
+			if !h.IsPlainEager(f.number) || size > len(data)-start || f.account.DueAfter(cost) || !q.InOrder(h.Tag(), l.from) {
+				break
+			}
+			o := q.Next(h.Tag(), l.from)
+			if o == nil || !o.takesWhole(size) || o.ch != ch || o.request != nil {
+				break
+			}
 			q.DropNext()
 			f.account.Owe(cost) // it takes no memory, so its credit need not be checked
-			o.completeWith(h, l.from, payload)
-			return
+			describeRecv(done.PushIntoRoom(), o.context, h, l.from, size)
+			buf := o.only[0]
+			o.only[0] = nil
+			l.ep.spareOps.put(o)
+			used, count = start+size, count+1
+			short.Copy(buf, data[start:used])
+			if len(data)-used < wire.HeaderSize {
+				break
+			}
+			h = wire.Parse(data[used:])
 		}
 	}
-	l.matchAndReceive(h, payload)
+	if count == 0 {
+		l.matchAndReceive(h, data[:h.Length()])
+		return h.Length()
+	}
+	ch.recvs -= count
+	l.ep.stats.Recvs += uint64(count)
+	l.ep.stats.BytesReceived += uint64(used - (count-1)*wire.HeaderSize)
+	return used
 }
 
 func (l *link) matchAndReceive(h wire.Header, payload []byte) {
 	f, o := l.matchEager(h)
-	if o != nil && o.takesWhole(payload) {
+	if o != nil && o.takesWhole(len(payload)) {
 		o.completeWith(h, l.from, payload)
 		f.eagerEnded(h, wire.OK)
 	} else {

@@ -80,19 +80,37 @@ func (f *flow) trySend(ch *channel, buf []byte, s *fabric.SendOp) bool {
 		return false
 	}
 	h := wire.Eager(messageFlags(s.Flags), f.number, len(buf), s.Tag, s.Data, uint64(piggyback))
-	if s.Flags&(fabric.Inject|fabric.Report) != fabric.Inject || takerOf(s) != nil {
-		if !l.sendAndComplete(ch, h, buf, s) {
-			return false
+	size, sent := wire.HeaderSize+len(buf), false
+	switch {
+	case s.Flags&(fabric.Inject|fabric.Report) != fabric.Inject || takerOf(s) != nil:
+		sent = l.sendAndComplete(ch, h, buf, s)
+	case len(buf) <= gatherSize && out.canGather(size):
+		f.charge(cost, piggyback, len(buf))
+		frame := out.Extend(size)
+		h.Put(frame)
+		out.noteInject(ch, h, s.Context)
+		short.Copy(frame[wire.HeaderSize:], buf)
+		if out.burst.Enough(out.Len()) {
+			l.Flush()
 		}
-	} else if len(buf) <= gatherSize && (out.Deferred() || l.followsClosely()) {
-		l.gather(ch, h, buf, s.Context)
-	} else if !l.sendNow(h, buf) {
-		return false
+		return true
+	case len(buf) <= gatherSize && (out.Deferred() || l.followsClosely()):
+		l.prepareBurst(size)
+		return f.trySend(ch, buf, s)
+	default:
+		sent = l.sendNow(h, buf)
 	}
+	if sent {
+		f.charge(cost, piggyback, len(buf))
+	}
+	return sent
+}
+
+// charge accounts for a message that trySend has taken.
+func (f *flow) charge(cost, piggyback, size int) {
+	f.link.ep.countSend(size)
 	f.credit.Spend(credit.Bytes, cost)
 	f.account.Paid(piggyback)
-	l.ep.countSend(len(buf))
-	return true
 }
 
 // takerOf returns the request that takes the completion of a send that has room, or nil.
@@ -116,21 +134,6 @@ func (l *link) sendAndComplete(ch *channel, h wire.Header, buf []byte, s *fabric
 		c.Len, c.Size, c.Offset, c.Op, c.HasData = len(buf), len(buf), 0, fabric.OpSend, false
 	}
 	return true
-}
-
-// gather adds an inject to the link's burst.
-func (l *link) gather(ch *channel, h wire.Header, payload []byte, context uint64) {
-	out, size := &l.out, wire.HeaderSize+len(payload)
-	if !out.Deferred() || !out.Fits(size) || len(out.injects) == cap(out.injects) {
-		l.prepareBurst(size)
-	}
-	frame := out.Extend(size)
-	h.Put(frame)
-	out.noteInject(ch, h, context)
-	short.Copy(frame[wire.HeaderSize:], payload)
-	if out.burst.Enough(out.Len()) {
-		l.Flush()
-	}
 }
 
 // sendNow hands one frame to the transport, if nothing is ahead of it and it is not

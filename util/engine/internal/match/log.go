@@ -50,13 +50,12 @@ func (l *log[T]) Full() bool { return len(l.entries) == cap(l.entries) }
 
 // AddIntoRoom adds an element to a queue that is not Full. It needs no call.
 func (l *log[T]) AddIntoRoom(p Pattern, v *T) Place {
-	n := len(l.entries)
+	entries, place := l.entries, l.last+1
+	l.entries, l.last = entries[:len(entries)+1], place
 	l.live++
-	l.last++
-	l.entries = l.entries[:n+1]
-	e := &l.entries[n]
-	e.Pattern, e.place, e.value = p, l.last, v
-	return l.last
+	e := &entries[:len(entries)+1][len(entries)]
+	e.Pattern, e.place, e.value = p, place, v
+	return place
 }
 
 // compact closes gaps, and leaves room for at least as many elements again.

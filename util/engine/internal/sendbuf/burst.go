@@ -4,7 +4,7 @@ import "time"
 
 const (
 	burstGap    = 20 * time.Microsecond // sends further apart are not a burst
-	memoryBurst = 640                   // bytes that are enough, where a send is cheap
+	memoryBurst = 880                   // bytes that are enough, where a send is cheap
 )
 
 // A Burst tells which sends on one link should leave together.
