@@ -196,18 +196,15 @@ func (l *link) receive(data []byte) {
 
 // onEager takes a message whose whole payload starts data, and returns the bytes that it
 // has used. The loop is the shortcut: it does the work of matchAndReceive with no call,
-// for this frame and the next, while they come in order, need no answer, and end in a
-// queue that nobody watches.
+// for this frame and the next, while they come in order, need no answer, and end in the
+// endpoint's queue with nobody to wake.
 func (l *link) onEager(h wire.Header, data []byte) (used int) {
-	f, ch := l.recent, l.recent.space.owner
-	if ch == nil {
-		ch = &l.ep.channel
-	}
+	f, ch := l.recent, &l.ep.channel
 	q, count := &f.space.tagged.Receives, 0
-	if ch.recvCQ.unwatched() && !ch.wantsRoom && ch.parked.Empty() {
+	if f.number == 0 && ch.recvCQ.unwatched() && !ch.wantsRoom && ch.parked.Empty() {
 		for start, done := 0, &ch.recvCQ.done; !done.Full(); start = used + wire.HeaderSize {
 			size, cost := h.Length(), credit.Cost(h.Length())
-			if !h.IsPlainEager(f.number) || size > len(data)-start || f.account.DueAfter(cost) || !q.InOrder(h.Tag(), l.from) {
+			if !h.IsPlainEager() || size > len(data)-start || f.account.DueAfter(cost) || !q.InOrder(h.Tag(), l.from) {
 				break
 			}
 			o := q.Next(h.Tag(), l.from)

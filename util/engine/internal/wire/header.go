@@ -150,10 +150,10 @@ func (h Header) Bytes() uint64          { return h.a }
 func (h Header) Slots() uint64          { return h.b }
 func (h Header) Status() (Status, bool) { return Status(h.a), h.a < uint64(statusCount) }
 
-// IsPlainEager reports whether h starts a message on that channel, with no flag and
+// IsPlainEager reports whether h starts a message on channel 0, with no flag and
 // no credit.
-func (h Header) IsPlainEager(channel uint16) bool {
-	return uint32(h.first) == uint32(KindEager)|uint32(channel)<<16 && h.c == 0
+func (h Header) IsPlainEager() bool {
+	return uint32(h.first) == uint32(KindEager) && h.c == 0
 }
 
 // PiggybackCredit is the bytes of credit that an eager frame carries.
