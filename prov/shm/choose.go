@@ -14,7 +14,7 @@ const (
 	byPull = iota
 	byRing
 
-	sizeClasses = 4   // from pullSize up, each four times the last
+	sizeClasses = 5   // from pullSize up, each four times the last
 	trialEvery  = 128 // spells between two trials of the slower way
 	trialLength = 2   // the first spell after a change has cold caches
 

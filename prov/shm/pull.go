@@ -17,7 +17,7 @@ import (
 
 const (
 	keySize       = 8
-	pullSize      = 32 << 10 // below this the system call never pays
+	pullSize      = 16 << 10 // below this the system call never pays
 	pullStep      = 1 << 20  // bytes in one call
 	maxPullPieces = 1024     // the limit of one call
 )
