@@ -63,6 +63,7 @@ type Loop struct {
 	// For MayDefer.
 	oneThread                 bool
 	deferredAt, cautiousUntil time.Duration
+	run                       run
 
 	clockRead, epollAsked, swept time.Duration // when each was last done
 	keen                         int           // polls that are still to ask epoll

@@ -40,15 +40,39 @@ func (l *Loop) DeferFlush(o *Output) {
 }
 
 // With automatic progress, what is deferred must leave in about a millisecond even if
-// its sender goes on to compute. That takes a thread for the background goroutine.
+// its sender goes on to compute. That takes a thread for the background goroutine. Where
+// Go has only one, a sender must first show that it polls between its bursts.
 const (
-	lateFlush   = 3 * time.Millisecond // shows that there was none to spare
+	lateFlush   = 3 * time.Millisecond // shows that there was no thread to spare
 	cautiousFor = time.Second
+	steadyRun   = 32 // bursts with a poll between, and no pause as long as lateFlush
 )
 
-// MayDefer reports whether it is safe to hold output back without being asked to.
+// A run counts the latest such bursts.
+type run struct {
+	bursts int
+	polls  uint64 // the loop's, in the last of them
+	sentAt time.Duration
+}
+
+// MayDefer reports whether it is safe to hold a burst back without being asked to.
 func (l *Loop) MayDefer() bool {
-	return l.manual || !l.oneThread && l.clockRead >= l.cautiousUntil
+	return l.manual || l.clockRead >= l.cautiousUntil && (!l.oneThread || l.sendsSteadily())
+}
+
+func (l *Loop) sendsSteadily() bool {
+	r := &l.run
+	if r.bursts >= steadyRun && r.polls == l.polls {
+		return true
+	}
+	now := l.Now()
+	if now-r.sentAt > lateFlush {
+		r.bursts = 0
+	} else if r.polls != l.polls {
+		r.bursts++
+	}
+	r.polls, r.sentAt = l.polls, now
+	return r.bursts >= steadyRun
 }
 
 // OthersWoken reports whether goroutines whose waits are over have yet to run. They

@@ -86,3 +86,22 @@ func TestWokenFollowersRunBeforeAnybodyPolls(t *testing.T) {
 		require.True(t, leader.returned, "polling goes on afterwards")
 	})
 }
+
+func TestWithOneThreadOnlyASteadySenderDefers(t *testing.T) {
+	inBothModes(t, func(t *testing.T, f *fake) {
+		f.threads = 1
+		f.now += sweepEvery
+		f.poll()
+		manual := f.loop.Manual()
+		for range 10 * steadyRun {
+			f.locked(func() { require.Equal(t, manual, f.loop.MayDefer(), "one long burst shows nothing") })
+		}
+		for range 2 {
+			f.now += 2 * lateFlush
+			for i := range steadyRun {
+				require.Equal(t, manual, f.mayDefer(), "%d bursts after a pause", i)
+			}
+			require.True(t, f.mayDefer())
+		}
+	})
+}
