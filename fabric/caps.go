@@ -24,11 +24,12 @@ const (
 	SplitCQ                         // [EndpointConfig.RecvCQ]
 	SendOptions                     // [Report], and [WithData] on a Send
 	OrderedAtomics                  // [Ordered]
+	PausedPeers                     // [Transmitted], [Discard], cancels that need no peer, and [ErrUndelivered]
 )
 
 var capNames = []string{
 	"messages", "tagged", "rma", "atomics", "counters", "multi-recv", "other-hosts", "device-atomics",
-	"requests", "domain-objects", "split-cq", "send-options", "ordered-atomics",
+	"requests", "domain-objects", "split-cq", "send-options", "ordered-atomics", "paused-peers",
 }
 
 // Has reports whether c holds all of want.

@@ -111,6 +111,10 @@ type ChannelConfig struct {
 	// ReportLoss gives the handler an [OpPeerLost] whenever a link goes down,
 	// and one with AnyPeer and [ErrClosed] when the endpoint is closed.
 	ReportLoss bool
+	// Expendable keeps the channel's failures and losses out of the results of the
+	// endpoint's Flush and Close. It is for a layer that confirms delivery by itself,
+	// or whose messages mean nothing to a peer that has left.
+	Expendable bool
 }
 
 // An Endpoint sends to and receives from any number of peers, itself included.
@@ -188,6 +192,7 @@ type Stats struct {
 	Rendezvous               uint64 // messages that were announced ahead of their payload
 	Direct                   uint64 // payloads and remote accesses that a transport moved by itself
 	Unexpected               uint64 // messages that came before their receive
+	Discarded                uint64 // messages that a receive with [Discard] dropped
 	RemoteAccesses           uint64 // reads, writes and atomics accepted for posting
 	Errors                   uint64 // operations that failed
 	Refused                  uint64 // posts refused with ErrAgain

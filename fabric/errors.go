@@ -25,6 +25,12 @@ var (
 	ErrNotFound = errors.New("no such operation")
 	// ErrCanceled ends an operation that was cancelled, and had no effect.
 	ErrCanceled = errors.New("operation canceled")
+	// ErrUnconfirmed ends a write, an atomic, or a send with [Delivered] or [Transmitted],
+	// that was cancelled while its peer did not answer. It may have taken effect, or
+	// may still: a message whole, and a write perhaps in part.
+	ErrUnconfirmed = errors.New("canceled before the peer answered, so it may have taken effect")
+	// ErrUndelivered reports sends that had succeeded, and that the peer may never get.
+	ErrUndelivered = errors.New("messages that were sent may not have arrived")
 	// ErrTruncated ends a receive whose buffer was shorter than the message.
 	ErrTruncated = errors.New("message truncated")
 	// ErrBadPeer reports a handle that was removed, reclaimed or never issued.

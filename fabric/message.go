@@ -52,6 +52,15 @@ const (
 	// only if a cancel or a close ends the post first, which then had no effect.
 	// For channels from OpenChannel.
 	Detach
+	// Transmitted completes a Send only when the peer's host has it, and all that left
+	// before it, so that this process may exit. Unlike [Delivered], it does not need
+	// the peer's process to run, if the message is within the eager limit.
+	Transmitted
+	// Discard makes a Recv with no buffer drop every message that it matches and that
+	// no other receive awaits, including those that wait now. Their senders succeed. It
+	// stays until it is cancelled, and only then has a completion. A client that posts
+	// a receive before each request uses it to be rid of replies that come too late.
+	Discard
 )
 
 // A SendOp describes a send.

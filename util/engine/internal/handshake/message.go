@@ -12,6 +12,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"syscall"
 
 	"github.com/weft-fabric/weft/fabric"
 )
@@ -152,13 +153,14 @@ type Verdict uint8
 
 // The verdicts, by their numbers on the wire.
 const (
-	VerdictWelcome Verdict = iota // frames follow
-	VerdictCrossed                // another connection between the two wins
-	VerdictSlow                   // the handshake took too long
-	VerdictSecret                 // the dialer's proof is wrong
-	VerdictVersion                // the versions differ
-	VerdictClosing                // the endpoint is closing
-	VerdictBusy                   // the endpoint is full of what nobody reads
+	VerdictWelcome       Verdict = iota // frames follow
+	VerdictCrossed                      // another connection between the two wins
+	VerdictSlow                         // the handshake took too long
+	VerdictSecret                       // the dialer's proof is wrong
+	VerdictVersion                      // the versions differ
+	VerdictClosing                      // the endpoint is closing
+	VerdictBusy                         // the endpoint is full of what nobody reads
+	VerdictNoDescriptors                // the process is at its limit of open files
 )
 
 // Welcome returns the message that admits a dialer.
@@ -192,6 +194,8 @@ func (v Verdict) err() error {
 		return fabric.ErrPeerClosed
 	case VerdictBusy:
 		return notAdmitted("the endpoint is full of messages and events that nobody reads")
+	case VerdictNoDescriptors:
+		return fmt.Errorf("%w: its process is at its limit of descriptors (%w); raise ulimit -n there", fabric.ErrNotAdmitted, syscall.EMFILE)
 	}
 	return notAdmitted(fmt.Sprintf("refused with code %d", v))
 }
