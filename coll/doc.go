@@ -16,7 +16,7 @@
 // # Failure
 //
 // A member whose collective fails revokes the group, so that no other waits for
-// it. The causes are a wrong argument, a lost member, a context that ends, and
+// it. The causes are a wrong argument, a member that is lost or has left, a context that ends, and
 // members that disagree ([ErrMismatch]). That collective and all later ones
 // then end in an error that matches [ErrRevoked] and the cause, and leave their
 // results undefined. Only a member whose own result is right may still succeed

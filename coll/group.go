@@ -1,18 +1,19 @@
 package coll
 
 import (
-	"context"
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
 	"sync"
+	"time"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/request"
 )
 
 // Channels is how many channel numbers a group takes. The second carries
-// revocations, which must not wait behind data.
+// revocations and farewells, which must not wait behind data.
 const Channels = 2
 
 // MaxMembers is the size of the largest group.
@@ -38,6 +39,12 @@ type Config struct {
 	// OnRevoke, if set, is called once, when this member learns that the group
 	// is revoked. It must not block or call the group.
 	OnRevoke func(error)
+	// OnLeave, if set, is called from a handler when a member says that it has
+	// closed the group. Only the members that it has a link to, and the next rank,
+	// are told. It must not block.
+	OnLeave func(rank int)
+	// Linger bounds the time that [Group.Close] waits for the previous rank. Default 5 s.
+	Linger time.Duration
 	// NoOffload keeps the provider from taking over the barrier, for all members.
 	NoOffload bool
 	// SingleGoroutine removes the group's locking. It needs a CQ with both
@@ -53,6 +60,8 @@ type Group struct {
 	control  fabric.Channel
 	events   fabric.Channel
 	onRevoke func(error)
+	onLeave  func(rank int)
+	linger   time.Duration
 	rank     int
 	id       uint32
 	ranks    map[fabric.Peer]int
@@ -60,7 +69,8 @@ type Group struct {
 
 	mu      optionalMutex // guards all below
 	members []member
-	closed  bool
+	closed  bool // by Leave
+	freed   bool // by Close
 
 	// Collectives are numbered from 1 by their tickets, and end in that order.
 	started, ended uint64     // the last ticket that did so
@@ -80,12 +90,14 @@ type Group struct {
 
 	openings   openings
 	revocation revocation
+	departure  departure
 	offload    offload
 }
 
 type member struct {
 	peer    fabric.Peer
 	lost    error // why its link went down; messages may be missing since then
+	left    bool  // it has said farewell
 	awaited int   // the size of its message in this round
 }
 
@@ -110,6 +122,7 @@ func (m *optionalMutex) unlock() {
 func NewGroup(ep fabric.Endpoint, cfg Config) (*Group, error) {
 	g := &Group{
 		ep: ep, events: cfg.Events, onRevoke: cfg.OnRevoke, rank: cfg.Rank, id: cfg.ID,
+		onLeave: cfg.OnLeave, linger: cmp.Or(cfg.Linger, openingWait),
 		ranks: make(map[fabric.Peer]int, len(cfg.Members)),
 	}
 	if g.events == nil {
@@ -117,7 +130,7 @@ func NewGroup(ep fabric.Endpoint, cfg Config) (*Group, error) {
 	}
 	g.mu.off = cfg.SingleGoroutine
 	g.offload.refuse = cfg.NoOffload
-	g.failedFrom, g.revocation.from = math.MaxUint64, math.MaxUint64
+	g.failedFrom, g.revocation.from, g.departure.ticket = math.MaxUint64, math.MaxUint64, math.MaxUint64
 	err := g.enrol(cfg)
 	if err == nil {
 		err = g.open(cfg.Channel)
@@ -136,6 +149,8 @@ func (g *Group) enrol(cfg Config) error {
 		return invalid("%d members; want 1 to %d", n, MaxMembers)
 	case cfg.Rank < 0 || cfg.Rank >= n:
 		return invalid("rank %d; want 0 to %d", cfg.Rank, n-1)
+	case cfg.Linger < 0:
+		return invalid("Linger is %v; want 0 for the default, or more", cfg.Linger)
 	case cfg.Channel < 1:
 		return invalid("channel %d; want 1 or more, since 0 holds the caller's own messages", cfg.Channel)
 	}
@@ -164,7 +179,7 @@ func (g *Group) open(number int) (err error) {
 	if err != nil {
 		return err
 	}
-	g.control, err = request.OpenChannel(g.ep, fabric.ChannelConfig{Number: number + 1, Handler: g.handleControl})
+	g.control, err = request.OpenChannel(g.ep, fabric.ChannelConfig{Number: number + 1, Handler: g.handleControl, Expendable: true})
 	if err != nil {
 		return err
 	}
@@ -187,49 +202,6 @@ func (g *Group) Rank() int { return g.rank }
 
 // Size returns the number of members.
 func (g *Group) Size() int { return len(g.members) }
-
-// Close frees the group's channels. It does not wait for the other members to
-// close, and does not disturb a collective that the caller has finished. If any is
-// still in flight, Close revokes the group and waits for the buffers to come
-// back. A handler must not call it. A second Close does nothing.
-//
-// If the caller has finished a collective that the previous rank has yet to start,
-// Close waits for that, for at most 5 seconds. If that rank turned out to disagree,
-// or was lost, and no collective has said so, Close does.
-func (g *Group) Close() error {
-	if !g.drain() {
-		return nil
-	}
-	g.deliverNotices()
-
-	g.mu.lock()
-	defer g.mu.unlock()
-	g.leaveWord()
-	g.offload.drop()
-	g.spare, g.scratch = nil, nil
-	err := errors.Join(g.data.Close(), g.control.Close())
-	switch {
-	case g.revocation.unreported:
-		return &fabric.OpError{Op: "close group", Err: g.revocation.err}
-	case errors.Is(err, fabric.ErrClosed):
-		return nil
-	}
-	return err
-}
-
-// drain ends all that the group is doing. It reports false if Close was called before.
-func (g *Group) drain() bool {
-	g.mu.lock()
-	defer g.mu.unlock()
-	if g.closed {
-		return false
-	}
-	g.closed = true
-	g.abandon(fabric.ErrClosed)
-	_ = g.awaitEnd(context.Background(), g.started) // fails only if the endpoint is closed, which frees the buffers too
-	g.awaitOpenings()
-	return true
-}
 
 func invalid(format string, args ...any) error { // any: as in fmt
 	return fmt.Errorf("%w: %s", fabric.ErrInvalid, fmt.Sprintf(format, args...))

@@ -26,6 +26,7 @@ func TestABlockingCollectiveNeedsNoHandler(t *testing.T) {
 	const size = 5
 	nodes := setup{provider: "shm", cq: unlocked, ep: smallest, together: true}.open(t, size)
 	first := nodes[0]
+	first.Leave(true)
 	require.NoError(t, first.Close())
 	counter := &handlerCounter{Endpoint: first.ep}
 	var err error

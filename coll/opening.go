@@ -19,7 +19,7 @@ import (
 const (
 	// maxUnchecked is how many collectives a member may run ahead of the previous rank.
 	maxUnchecked = 64
-	// openingWait bounds the time that Close waits for the previous rank.
+	// openingWait is the default of Config.Linger.
 	openingWait = 5 * time.Second
 )
 
@@ -109,7 +109,7 @@ func (g *Group) awaitOpenings() {
 	if len(g.openings.unchecked) == 0 {
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), openingWait)
+	ctx, cancel := context.WithTimeout(context.Background(), g.linger)
 	defer cancel()
 	for len(g.openings.unchecked) > 0 {
 		if g.sleep(ctx) != nil {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 	"time"
 
@@ -21,9 +22,12 @@ var (
 	ErrMismatch = errors.New("members disagree")
 )
 
-// noticeWait bounds the time that a failing call spends on telling the others.
+// These bound the time that a failing call spends on telling the others.
 // Notices that have not left by then leave with later progress.
-const noticeWait = time.Second
+const (
+	noticeWait     = time.Second
+	lastNoticeWait = 5 * time.Millisecond // if its context has ended
+)
 
 // A revocation names the first collective that is to fail. Earlier ones go on:
 // the member that failed has done its part in them.
@@ -33,7 +37,8 @@ type revocation struct {
 	unreported bool // an opening message gave err, and no collective has ended in it
 	notice     []byte
 	leaving    []fabric.Request // notices of this member's own failures that nobody has waited for
-	overdue    bool             // some did not leave in time
+	late       []fabric.Request // those that only Close will wait for
+	overdue    bool             // some did not leave even then
 	relays     int
 	inbox      [noticeSize]byte
 }
@@ -129,37 +134,70 @@ func (g *Group) revoke(from uint64, err *revokedError) bool {
 // tell sends the notice to the member d ranks ahead. One that was lost is told too:
 // only its link may have broken.
 func (g *Group) tell(d int, notices fabric.Request) {
-	to := g.members[(g.rank+d)%g.Size()].peer
+	to := &g.members[(g.rank+d)%g.Size()]
+	if to.left { // its Close may still be waiting for an opening message, but nobody waits for it
+		var err error
+		if notices, err = g.control.NewRequest(); err != nil {
+			return
+		}
+	}
 	// This is refused only once the channel is closed.
-	_ = g.control.Send(g.revocation.notice, fabric.SendOp{To: to, Tag: uint64(g.id), Data: g.revocation.from, Request: notices})
+	_ = g.control.Send(g.revocation.notice, fabric.SendOp{To: to.peer, Tag: uint64(g.id), Data: g.revocation.from, Request: notices})
 }
 
-// deliverNotices sees this member's notices off, since a caller that has just
-// got an error may never make progress again.
-func (g *Group) deliverNotices() {
+// Flush sees off the news of this member's own failure, since a caller that has just
+// got an error may never make progress again. A blocking collective does so by itself.
+// It takes a second at most, and a few milliseconds once ctx has ended.
+func (g *Group) Flush(ctx context.Context) {
 	g.mu.lock()
 	leaving := g.revocation.leaving
 	g.revocation.leaving = nil
 	g.mu.unlock()
+	if late := awaitNotices(ctx, leaving); len(late) > 0 {
+		g.mu.lock()
+		defer g.mu.unlock()
+		g.revocation.late = append(g.revocation.late, late...)
+	}
+}
+
+// deliverNotices is the last Flush.
+func (g *Group) deliverNotices() {
+	r := &g.revocation
+	g.mu.lock()
+	leaving := slices.Concat(r.late, r.leaving)
+	r.late, r.leaving = nil, nil
+	g.mu.unlock()
+	if len(awaitNotices(context.Background(), leaving)) > 0 {
+		g.mu.lock()
+		defer g.mu.unlock()
+		r.overdue = true
+	}
+}
+
+// awaitNotices returns those that did not leave in time.
+func awaitNotices(ctx context.Context, leaving []fabric.Request) []fabric.Request {
 	if len(leaving) == 0 {
-		return
+		return nil
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), noticeWait)
+	limit := noticeWait
+	if ctx.Err() != nil {
+		ctx, limit = context.Background(), lastNoticeWait
+	}
+	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	for _, notices := range leaving {
-		if notices.Await(ctx) != nil {
-			g.mu.lock()
-			g.revocation.overdue = true
-			g.mu.unlock()
-		}
-	}
+	return slices.DeleteFunc(leaving, func(notices fabric.Request) bool { return notices.Await(ctx) == nil })
+}
+
+func (r *revocation) noticesLeft() bool {
+	pending := func(notices fabric.Request) bool { return !notices.Done() }
+	return slices.ContainsFunc(r.leaving, pending) || slices.ContainsFunc(r.late, pending)
 }
 
 // leaveWord replaces overdue notices, which closing the channel cancels, with
 // empty injects. Those outlive the channel and need no receive.
 func (g *Group) leaveWord() {
 	for rank, m := range g.members {
-		if g.revocation.overdue && rank != g.rank {
+		if g.revocation.overdue && g.revocation.err != nil && rank != g.rank {
 			// If there is no room, the member has an earlier notice on its way.
 			_ = g.control.Send(nil, fabric.SendOp{To: m.peer, Tag: uint64(g.id), Data: g.revocation.from, Flags: fabric.Inject})
 		}
@@ -177,9 +215,14 @@ func (g *Group) handleControl(c fabric.Completion) {
 	if c.Op != fabric.OpRecv {
 		return
 	}
+	sender, ok := g.ranks[c.Peer]
+	ok = ok && c.Err == nil
+	farewell := ok && c.Tag == farewellTag|uint64(g.id)
 	g.mu.lock()
-	defer g.mu.unlock()
-	if sender, isMember := g.ranks[c.Peer]; isMember && c.Err == nil && c.Tag == uint64(g.id) {
+	if farewell {
+		g.noteFarewell(sender, c.Data)
+		g.resume()
+	} else if ok && c.Tag == uint64(g.id) {
 		err, ok := decodeNotice(g.revocation.inbox[:c.Len], g.Size())
 		if !ok {
 			err = &revokedError{rank: sender, cause: errors.New("it failed, and closed the group")}
@@ -188,6 +231,10 @@ func (g *Group) handleControl(c fabric.Completion) {
 		g.resume()
 	}
 	_ = g.listen() // fails only once the channel is closed
+	g.mu.unlock()
+	if farewell && g.onLeave != nil {
+		g.onLeave(sender)
+	}
 }
 
 // A notice holds the rank that failed, one bit for each of knownCauses, and the

@@ -43,7 +43,7 @@ func (g *Group) run(ctx context.Context, c *call) error {
 	if err == nil {
 		return nil
 	}
-	g.deliverNotices()
+	g.Flush(ctx)
 	return &fabric.OpError{Op: c.kind.String(), Err: err}
 }
 
@@ -110,6 +110,9 @@ func (g *Group) enqueue(c *call) (*operation, error) {
 	ticket := g.started + 1
 	if g.closed {
 		return nil, fabric.ErrClosed
+	}
+	if ticket >= g.departure.ticket {
+		g.fail(g.departure.ticket, g.departure.err)
 	}
 	if g.revoked(ticket) {
 		g.revocation.unreported = false

@@ -222,7 +222,7 @@ func TestCloseEndsRequests(t *testing.T) {
 		second, err2 := StartRecv[byte](sub, nil, 1, 0)
 		send, err3 := StartSend(sub, make([]byte, 1<<20), 1, 0)
 		barrier, err4 := StartBarrier(sub)
-		err = errors.Join(err1, err2, err3, err4, sub.Close())
+		err = errors.Join(err1, err2, err3, err4, expectError(sub.Close(), fabric.ErrUndelivered))
 		for _, r := range []Request{first, second, send, barrier} {
 			err = errors.Join(err, expect("done", r.Done(), true), expectError(WaitAll(ctx, r), fabric.ErrClosed))
 		}

@@ -92,7 +92,7 @@ func TestALossCostsNothingForTheRequestsOfOtherRanks(t *testing.T) {
 		err = errors.Join(err, expect("cancels for a loss", counter.cancels, 1),
 			expect("requests to review", len(c.pool.handedOut(&c.partner(2).shelf)), 0))
 		c.Revoke(nil)
-		err = errors.Join(err, expect("cancels for a revocation", counter.cancels-1, len(c.partners)+1))
+		err = errors.Join(err, expect("cancels for a revocation", counter.cancels-1, len(c.partners)))
 		return errors.Join(err, expectError(WaitAll(ctx, requests...), ErrRevoked))
 	})
 	require.NoError(t, errors.Join(errs...))

@@ -1,10 +1,10 @@
 package comm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/weft-fabric/weft/fabric"
 )
@@ -15,10 +15,8 @@ import (
 // by context. Whoever posts looks for a reason after the post. So one of the two
 // cancels it, and they share no lock.
 
-// All sends have one context, and so do all receives from one partner.
-const sendContext = 1 << 32
-
-func recvContext(rank int) uint64 { return uint64(rank - AnyRank) }
+// contextOf is that of all messages to and from one partner.
+func contextOf(rank int) uint64 { return uint64(rank - AnyRank) }
 
 // whyGone says why nothing more will pass to or from a partner, if that is so.
 func (c *Comm) whyGone(p *partner) error {
@@ -46,21 +44,16 @@ func (c *Comm) stop(reason error) {
 	if !c.stopped.CompareAndSwap(nil, &reason) {
 		return
 	}
-	_ = c.channel.Cancel(sendContext) // not found if there are none
 	for i := range c.partners {
-		_ = c.channel.Cancel(recvContext(c.partners[i].rank))
+		_ = c.channel.Cancel(contextOf(c.partners[i].rank)) // not found if there are none
 	}
 }
 
-// spreadRevocation follows a call that failed. It sees this rank's notices off, once,
-// since a caller that has just got an error may never make progress again.
-func (c *Comm) spreadRevocation(err error) {
-	if !errors.Is(err, ErrRevoked) || c.spread.Swap(true) {
-		return
+// spreadRevocation follows a call that failed.
+func (c *Comm) spreadRevocation(ctx context.Context, err error) {
+	if errors.Is(err, ErrRevoked) {
+		c.group.Flush(ctx)
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-	defer cancel()
-	_ = c.job.ep.Flush(ctx, fabric.AnyPeer) // ranks that are gone cannot be told
 }
 
 // noteLoss records a link that went down. That is no failure yet: the rank may
@@ -71,23 +64,54 @@ func (c *Comm) noteLoss(peer fabric.Peer, cause error) {
 		return
 	}
 	p := c.partner(rank)
+	p.left.Store(false)
 	if p.gone.Load() != nil {
 		c.reviewLater(p) // a post may have tried for a new link
 		return
 	}
-	reason := fmt.Errorf("rank %d: %w", rank, cause)
-	c.giveUp(p, reason)
-	c.lostRanks++
-	if p.heard.Load() && !errors.Is(cause, fabric.ErrPeerClosed) {
-		c.giveUp(c.partner(AnyRank), reason)
-	} else if c.lostRanks == c.Size()-1 {
-		c.giveUp(c.partner(AnyRank), fmt.Errorf("%w: every other rank has gone", fabric.ErrPeerLost))
+	closed := errors.Is(cause, fabric.ErrPeerClosed)
+	if closed {
+		c.giveUp(p, fmt.Errorf("rank %d left the job: %w", rank, cause))
+	} else {
+		c.giveUp(p, fmt.Errorf("rank %d: %w", rank, cause))
 	}
+	p.unjudged = !closed
+	if c.partner(AnyRank).asked.Load() {
+		c.judge(p)
+	}
+	c.countGone(p)
+}
+
+// noteLeaving records a rank that has closed the communicator. All that it sent is here.
+func (c *Comm) noteLeaving(rank int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	p := c.partner(rank)
+	if p.gone.Load() != nil {
+		return
+	}
+	p.left.Store(true)
+	c.giveUp(p, fmt.Errorf("rank %d: %w: it left the communicator", rank, fabric.ErrPeerLost))
+	c.countGone(p)
+}
+
+func (c *Comm) countGone(last *partner) {
+	if c.lostRanks++; c.lostRanks == c.Size()-1 {
+		c.giveUp(c.partner(AnyRank), fmt.Errorf("%w: every other rank has gone; the last was %s", fabric.ErrPeerLost, (*last.gone.Load()).Error()))
+	}
+}
+
+// forgiven reports whether a send that went nowhere succeeds all the same. It is a
+// small one to a rank that has left, which a moment earlier would have succeeded too,
+// and then been dropped as a message that nobody received.
+func (c *Comm) forgiven(t *transfer) bool {
+	return t.op == fabric.OpSend && t.partner.left.Load() && c.group.Err() == nil &&
+		t.size <= cmp.Or(c.job.endpointConfig.EagerLimit, defaultEagerLimit)
 }
 
 func (c *Comm) giveUp(p *partner, reason error) {
 	if p.gone.CompareAndSwap(nil, &reason) {
-		_ = c.channel.Cancel(recvContext(p.rank)) // not found if there are none
+		_ = c.channel.Cancel(contextOf(p.rank)) // not found if there are none
 		c.reviewLater(p)
 	}
 }
@@ -95,7 +119,7 @@ func (c *Comm) giveUp(p *partner, reason error) {
 // reviewLater has the handler call review, after the completions that are due now.
 func (c *Comm) reviewLater(p *partner) {
 	if c.stopped.Load() == nil && !p.reviewDue.Swap(true) {
-		_ = c.channel.Post(fabric.Completion{Op: fabric.OpRequest, Context: recvContext(p.rank)}) // fails only after Close
+		_ = c.channel.Post(fabric.Completion{Op: fabric.OpRequest, Context: contextOf(p.rank)}) // fails only after Close
 	}
 }
 

@@ -12,10 +12,10 @@
 package comm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
@@ -23,15 +23,19 @@ import (
 	_ "github.com/weft-fabric/weft/prov/auto" // so that a program needs no second import
 )
 
-// finalizeWait bounds the farewell to a launcher that does not answer.
-const finalizeWait = 10 * time.Second
+// launcherWait bounds a call, after Join, to a launcher that does not answer.
+const launcherWait = 10 * time.Second
+
+// defaultEagerLimit is that of [fabric.EndpointConfig].
+const defaultEagerLimit = 16 << 10
 
 // Config holds the settings for [Config.Join]. The zero value is the default.
 type Config struct {
 	// Provider names the provider, as in [fabric.Hints]. The default is what
 	// WEFT_PROVIDER names, or else the best.
 	Provider string
-	Domain   fabric.DomainConfig
+	// Domain.Linger bounds the waits in the world's Close. By default nothing does.
+	Domain fabric.DomainConfig
 	// CQ sets progress and locking. A program that makes all its calls from one
 	// goroutine is fastest with ManualProgress and SingleGoroutine; its messages
 	// then move only while it is in a call.
@@ -45,14 +49,19 @@ type Config struct {
 
 // A job is what all the communicators of one Join share.
 type job struct {
-	launcher  *pmi.Client // nil in a job of one
-	provider  string
-	domain    fabric.Domain
-	addresses fabric.AddressVector
-	ep        fabric.Endpoint
-	noOffload bool
-	unlocked  bool
-	slots     slots
+	launcher       *pmi.Client // nil in a job of one
+	provider       string
+	domain         fabric.Domain
+	addresses      fabric.AddressVector
+	endpointConfig fabric.EndpointConfig
+	ep             *endpoint     // the world's
+	peers          []fabric.Peer // the world's ranks
+	linger         time.Duration
+	noOffload      bool
+	unlocked       bool
+	slots          slots
+	parting        parting
+	fates          fates
 }
 
 // Join is [Config.Join] with the default settings.
@@ -100,11 +109,16 @@ func (j *job) start(ctx context.Context, cfg Config) (*Comm, error) {
 		}
 		rank = j.launcher.Rank()
 	}
-	peers, err := j.addresses.InsertAll(names)
-	if err != nil {
+	var err error
+	if j.peers, err = j.addresses.InsertAll(names); err != nil {
 		return nil, err
 	}
-	return j.newComm(worldSlot, 0, peers, rank)
+	world := plan{seat: seat{j.ep, worldSlot}, rank: rank}
+	for rank, peer := range j.peers {
+		world.members = append(world.members, member{peer, rank})
+	}
+	j.slots.reserve(world.seat)
+	return j.newComm(world)
 }
 
 func (j *job) open(cfg Config) error {
@@ -114,6 +128,8 @@ func (j *job) open(cfg Config) error {
 	}
 	j.provider = infos[0].Provider
 	j.slots.init(infos[0].Limits.Channels)
+	j.linger = cmp.Or(infos[0].Config.Linger, forever)
+	infos[0].Config.Linger = j.linger
 	domain, err := infos[0].Open()
 	if err != nil {
 		return err
@@ -126,26 +142,31 @@ func (j *job) open(cfg Config) error {
 		return err
 	}
 	cfg.Endpoint.Addresses, cfg.Endpoint.ReportLoss = j.addresses, false
-	j.ep, err = domain.OpenEndpoint(cfg.Endpoint)
+	j.endpointConfig = cfg.Endpoint
+	j.ep, err = j.openEndpoint()
 	return err
 }
 
 func (j *job) exchangeNames(ctx context.Context) ([]fabric.Name, error) {
-	key := func(rank int) string { return "weft-name-" + strconv.Itoa(rank) }
 	own, err := j.ep.Name().MarshalBinary()
 	if err != nil {
 		return nil, err
 	}
-	if err := j.launcher.Put(ctx, key(j.launcher.Rank()), own); err != nil {
+	if err := j.launcher.Put(ctx, keyOf(nameKey, j.launcher.Rank()), own); err != nil {
+		return nil, err
+	}
+	if err := j.launcher.Put(ctx, keyOf(promiseKey, j.launcher.Rank()), nil); err != nil {
 		return nil, err
 	}
 	if err := j.launcher.Barrier(ctx); err != nil {
 		return nil, err
 	}
+	// A launcher may refuse this. If the trouble is worse, the next call fails too.
+	_ = j.launcher.Put(ctx, keyOf(joinedKey, j.launcher.Rank()), nil)
 	var names []fabric.Name
 	for rank := range j.launcher.Size() {
 		var name fabric.Name
-		value, err := j.launcher.Get(ctx, key(rank))
+		value, err := j.launcher.Get(ctx, keyOf(nameKey, rank))
 		if err == nil {
 			err = name.UnmarshalBinary(value)
 		}
@@ -155,20 +176,4 @@ func (j *job) exchangeNames(ctx context.Context) ([]fabric.Name, error) {
 		names = append(names, name)
 	}
 	return names, nil
-}
-
-// leave closes the communicators that are left, delivers what was sent, and
-// takes leave of the launcher.
-func (j *job) leave() error {
-	var errs []error
-	for _, c := range j.slots.open() {
-		errs = append(errs, c.Close())
-	}
-	errs = append(errs, j.domain.Close())
-	if j.launcher != nil {
-		ctx, cancel := context.WithTimeout(context.Background(), finalizeWait)
-		defer cancel()
-		errs = append(errs, j.launcher.Finalize(ctx))
-	}
-	return errors.Join(errs...)
 }

@@ -90,7 +90,7 @@ func (c *Comm) exchange(ctx context.Context, buf []byte, m message) (Status, err
 	}
 	c.recycle(t)
 	if err != nil {
-		c.spreadRevocation(err)
+		c.spreadRevocation(ctx, err)
 	}
 	return status, err
 }
@@ -144,16 +144,18 @@ func (c *Comm) post(t *transfer, buf []byte) (err error) {
 		tag, ignore = 0, MaxTag
 	}
 	tag |= uint64(c.id) << 32
+	if !p.asked.Load() {
+		c.ask(p)
+	}
 	if t.op == fabric.OpRecv {
-		if t.rank == AnyRank && !c.watching.Load() {
-			c.watchAll()
-		}
 		// Even a rank that has gone may have left a message.
-		err = c.channel.Recv(buf, fabric.RecvOp{From: p.peer, Tag: tag, Ignore: ignore, Context: recvContext(t.rank), Request: t.request})
+		err = c.channel.Recv(buf, fabric.RecvOp{From: p.peer, Tag: tag, Ignore: ignore, Context: contextOf(t.rank), Request: t.request})
 	} else {
-		err = c.whyGone(p)
-		if err == nil {
-			err = c.channel.Send(buf, fabric.SendOp{To: p.peer, Tag: tag, Data: uint64(t.elem), Context: sendContext, Request: t.request})
+		t.size = len(buf)
+		if err = c.whyGone(p); err != nil && c.forgiven(t) {
+			return nil // with an empty round
+		} else if err == nil {
+			err = c.channel.Send(buf, fabric.SendOp{To: p.peer, Tag: tag, Data: uint64(t.elem), Context: contextOf(t.rank), Request: t.request})
 		}
 	}
 	if err != nil {
@@ -165,6 +167,9 @@ func (c *Comm) post(t *transfer, buf []byte) (err error) {
 // await waits for a message that was posted, and judges how it ended.
 func (c *Comm) await(ctx context.Context, t *transfer) (Status, error) {
 	results, err := t.request.Wait(ctx)
+	if len(results) == 0 { // it was forgiven, and not posted
+		return Status{}, nil
+	}
 	result := &results[0]
 	var status Status
 	if t.op == fabric.OpRecv && (err == nil || errors.Is(err, fabric.ErrTruncated)) {
@@ -182,8 +187,14 @@ func (c *Comm) await(ctx context.Context, t *transfer) (Status, error) {
 	}
 	gone := c.whyGone(t.partner)
 	switch {
-	case gone != nil && errors.Is(result.Err, fabric.ErrCanceled):
+	case c.forgiven(t):
+		return status, nil
+	case gone != nil && (errors.Is(result.Err, fabric.ErrCanceled) || t.partner.left.Load() && errors.Is(err, fabric.ErrPeerLost)):
 		err = gone
+	case errors.Is(result.Err, fabric.ErrCanceled) && ctx.Err() != nil: // by WaitAll
+		err = ctx.Err()
+	case errors.Is(err, fabric.ErrPeerClosed):
+		err = fmt.Errorf("rank %d left the job: %w", c.ranks[result.Peer], err)
 	case errors.Is(err, fabric.ErrPeerLost):
 		err = fmt.Errorf("rank %d: %w", c.ranks[result.Peer], err)
 	}

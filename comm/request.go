@@ -3,6 +3,7 @@ package comm
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -25,6 +26,7 @@ type transfer struct {
 	home
 
 	message
+	size int // of a send, in bytes
 	collective
 
 	// use rises when a Request is handed out, and again when it has been waited for.
@@ -72,12 +74,13 @@ func (t *transfer) tryEnd() bool {
 	return true
 }
 
-// endAll waits for the requests of a communicator that has stopped.
-func (c *Comm) endAll(s *shelf) {
+// endAll waits for the requests of a communicator that has stopped, and shows each to ended.
+func (c *Comm) endAll(s *shelf, ended func(*transfer)) {
 	for _, t := range c.pool.handedOut(s) {
 		t.mu.Lock()
 		if t.handedOut() {
 			t.end(context.Background())
+			ended(t)
 		}
 		t.mu.Unlock()
 	}
@@ -87,7 +90,7 @@ func (c *Comm) endAll(s *shelf) {
 // ended, so that Wait will return at once.
 func (r Request) Done() bool {
 	t := r.t
-	if t == nil || t.comm.job.ep.Progress() != nil || t.use.Load() != r.use || t.tryEnd() {
+	if t == nil || t.comm.ep.Progress() != nil || t.use.Load() != r.use || t.tryEnd() {
 		return true
 	}
 	if r.partner != nil && r.partner.gone.Load() != nil {
@@ -103,23 +106,29 @@ func (r Request) Done() bool {
 // it is too late and the request succeeds. A cancelled send or receive had no
 // effect. Cancelling a collective revokes the communicator.
 func (r Request) Wait(ctx context.Context) (Status, error) {
-	if r.t == nil {
-		return Status{}, nil
-	}
-	c := r.t.comm
-	status, fresh, err := r.collect(ctx)
-	if !fresh {
-		return Status{}, &fabric.OpError{Op: "wait", Err: invalid("the request was waited for already")}
-	}
-	c.recycle(r.t)
-	if err != nil {
-		c.spreadRevocation(err)
-	}
+	status, _, err := r.wait(ctx, nil)
 	return status, err
 }
 
+// wait is Wait. If ctx ends first it cancels the others too, and says so.
+func (r Request) wait(ctx context.Context, others []Request) (status Status, canceled bool, err error) {
+	if r.t == nil {
+		return Status{}, false, nil
+	}
+	c := r.t.comm
+	status, fresh, err := r.collect(ctx, others, &canceled)
+	if !fresh {
+		return Status{}, false, &fabric.OpError{Op: "wait", Err: invalid("the request was waited for already")}
+	}
+	c.recycle(r.t)
+	if err != nil {
+		c.spreadRevocation(ctx, err)
+	}
+	return status, canceled, err
+}
+
 // collect takes the result, and makes the transfer the caller's, if nobody has yet.
-func (r Request) collect(ctx context.Context) (status Status, fresh bool, err error) {
+func (r Request) collect(ctx context.Context, others []Request, canceled *bool) (status Status, fresh bool, err error) {
 	t := r.t
 	if t.use.Load() == r.use { // or else the mutex may be held for long, by its next user
 		t.mu.Lock()
@@ -128,6 +137,10 @@ func (r Request) collect(ctx context.Context) (status Status, fresh bool, err er
 	if t.use.Load() != r.use {
 		return Status{}, false, nil
 	}
+	if len(others) > 0 && t.expires(ctx) {
+		cancelAll(others, ctx.Err())
+		*canceled = true
+	}
 	t.end(ctx)
 	status, err = t.status, t.err
 	t.ended, t.status, t.err = false, Status{}, nil
@@ -135,13 +148,50 @@ func (r Request) collect(ctx context.Context) (status Status, fresh bool, err er
 	return status, true, err
 }
 
-// WaitAll waits for every request, and returns their errors joined.
+// WaitAll waits for every request, and returns their errors joined. If ctx ends
+// first, it cancels all that are left at once, as in [Request.Wait].
 func WaitAll(ctx context.Context, requests ...Request) error {
 	var errs []error
-	for _, r := range requests {
-		if _, err := r.Wait(ctx); err != nil {
+	canceled := false
+	for i, r := range requests {
+		var rest []Request
+		if !canceled {
+			rest = requests[i+1:]
+		}
+		_, stopped, err := r.wait(ctx, rest)
+		if canceled = canceled || stopped; err != nil {
 			errs = append(errs, err)
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// expires waits for the end of t, and reports whether that of ctx came first.
+func (t *transfer) expires(ctx context.Context) bool {
+	switch {
+	case t.ended:
+		return false
+	case t.op == fabric.OpCollective:
+		return t.ends.Wait(ctx, t.uses) != nil && ctx.Err() != nil
+	}
+	return t.request.Await(ctx) != nil && ctx.Err() != nil
+}
+
+// cancelAll goes from the last request to the first, so that the end of one does not
+// start another. It leaves alone any that another goroutine is ending.
+func cancelAll(requests []Request, cause error) {
+	for _, r := range slices.Backward(requests) {
+		t := r.t
+		if t == nil || !t.mu.TryLock() {
+			continue
+		}
+		switch {
+		case t.use.Load() != r.use || t.ended:
+		case t.op != fabric.OpCollective:
+			t.request.Cancel()
+		case !t.counted():
+			t.comm.group.Revoke(cause)
+		}
+		t.mu.Unlock()
+	}
 }

@@ -5,99 +5,31 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"sync"
 
-	"github.com/weft-fabric/weft/coll"
 	"github.com/weft-fabric/weft/fabric"
 )
 
-// A communicator has a slot, the same on all its ranks, which stands for a few
-// channel numbers. The world has the first.
-const (
-	firstChannel = 1024
-	slotChannels = 2 + coll.Channels // messages, watching, and the group's
-	slotCount    = 768
-	worldSlot    = 0
-)
-
-func channelOf(slot int) int { return firstChannel + slot*slotChannels }
-
-// slots records those of one process.
-type slots struct {
-	mu    sync.Mutex
-	taken [slotCount / 64]uint64
-	comms map[int]*Comm
-	// lastID is the largest ID so far. A communicator's messages bear its ID, so
-	// that late ones are not taken for those of the next in its slot.
-	lastID uint32
+// A plan is what the ranks of a new communicator have agreed on.
+type plan struct {
+	seat
+	id      uint32
+	rank    int
+	members []member
+	mixed   bool // some may be of the first release
 }
 
-func (s *slots) init(channels int) {
-	s.comms = map[int]*Comm{}
-	s.reserve(worldSlot)
-	for slot := range slotCount {
-		if channelOf(slot+1) > channels {
-			s.reserve(slot)
-		}
-	}
-}
-
-func (s *slots) reserve(slot int) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	word, bit := &s.taken[slot/64], uint64(1)<<(slot%64)
-	if *word&bit != 0 {
-		return false
-	}
-	*word |= bit
-	return true
-}
-
-func (s *slots) fill(slot int, c *Comm) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.comms[slot] = c
-}
-
-func (s *slots) release(slot int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.taken[slot/64] &^= 1 << (slot % 64)
-	delete(s.comms, slot)
-}
-
-func (s *slots) open() (comms []*Comm) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, c := range s.comms {
-		comms = append(comms, c)
-	}
-	return comms
-}
-
-func (s *slots) inUse() []uint64 {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Clone(s.taken[:])
-}
-
-func (s *slots) nextID() uint32 {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.lastID + 1
-}
-
-func (s *slots) noteID(id uint32) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.lastID = max(s.lastID, id)
+// A member is the address of a rank.
+type member struct {
+	peer      fabric.Peer
+	worldRank int
 }
 
 // Split makes a communicator of each set of ranks that give the same color,
 // ranked by key and then by their ranks in c. It is a collective. A rank that
 // gives a negative color joins none, and gets nil.
 //
-// At most 768 communicators, the world included, can be open in a process.
+// At most 768 communicators, the world included, can be open in a process. If a rank
+// has that many, Split fails with [fabric.ErrBusy] on the ranks of its color.
 func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 	sub, err := c.split(ctx, color, key)
 	if err != nil {
@@ -111,70 +43,175 @@ func (c *Comm) split(ctx context.Context, color, key int) (*Comm, error) {
 	if err := Allgather(ctx, c, all, []int64{int64(color), int64(key)}); err != nil {
 		return nil, err
 	}
-	slot, id, err := c.agreeOnSlot(ctx)
-	if err != nil {
-		return nil, err
-	}
-	if color < 0 {
-		c.job.slots.release(slot)
-		return nil, nil
-	}
-	var members []int
+	var ranks []int
 	for rank := range c.Size() {
-		if all[2*rank] == int64(color) {
-			members = append(members, rank)
+		if color >= 0 && all[2*rank] == int64(color) {
+			ranks = append(ranks, rank)
 		}
 	}
-	slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(all[2*a+1], all[2*b+1]) })
-	var peers []fabric.Peer
-	for _, rank := range members {
-		peers = append(peers, c.partner(rank).peer)
+	slices.SortStableFunc(ranks, func(a, b int) int { return cmp.Compare(all[2*a+1], all[2*b+1]) })
+	p := plan{rank: slices.Index(ranks, c.Rank())}
+	for _, rank := range ranks {
+		worldRank := c.partner(rank).worldRank
+		p.members = append(p.members, member{c.job.peers[worldRank], worldRank})
 	}
-	sub, err := c.job.newComm(slot, id, peers, slices.Index(members, c.Rank()))
+
+	c.job.freeSettled()
+	found, err := c.findCommonSlot(ctx, &p)
+	if err == nil && !found {
+		err = c.spreadOverEndpoints(ctx, &p, ranks)
+	}
+	var sub *Comm
+	if err == nil && color >= 0 {
+		if sub, err = c.job.newComm(p); err != nil {
+			c.Revoke(err)
+		}
+	}
 	if err != nil {
-		c.job.slots.release(slot)
-		c.Revoke(err)
+		c.job.slots.unreserve(p.seat)
 	}
 	return sub, err
 }
 
-// agreeOnSlot reserves a slot that is free on every rank, and finds an ID that
-// is new to all. A Split of another communicator may take the slot first on
-// some rank. The search then starts again from a place that depends on the
-// parent, so that the two do not go on colliding.
-func (c *Comm) agreeOnSlot(ctx context.Context) (slot int, id uint32, err error) {
-	own := &c.job.slots
+// findCommonSlot reserves a slot that is free on the first endpoint of every rank
+// that needs one, and finds an ID that is new to all. A Split of another communicator
+// may take the slot first on some rank. The search then starts again from a place that
+// depends on the parent, so that the two do not go on colliding.
+func (c *Comm) findCommonSlot(ctx context.Context, p *plan) (found bool, err error) {
+	own, joins := &c.job.slots, len(p.members) > 0
 	for start := 0; ; start += c.slot + 1 {
-		taken := own.inUse()
-		if err := Allreduce(ctx, c, taken, taken, Or); err != nil {
-			return 0, 0, err
+		var taken slotSet
+		if joins {
+			taken = own.unavailable()
 		}
-		if slot = firstFree(taken, start); slot < 0 {
-			return 0, 0, fmt.Errorf("%w: all %d communicators are open; close some", fabric.ErrBusy, slotCount)
+		taken.remove(worldSlot) // so only ranks of the first release have it
+		if err := Allreduce(ctx, c, taken[:], taken[:], Or); err != nil {
+			return false, err
 		}
-		won := own.reserve(slot)
-		outcome := []uint32{0, own.nextID()} // whether any rank lost, and the ID
-		if !won {
+		p.mixed = taken.has(worldSlot)
+		taken.add(worldSlot)
+		slot := firstFree(&taken, start)
+		if slot < 0 {
+			return false, nil
+		}
+		outcome := []uint32{0, 0} // whether any rank lost, and the ID
+		if want := (seat{c.job.ep, slot}); joins && own.reserve(want) {
+			p.seat = want
+		} else if joins {
 			outcome[0] = 1
 		}
-		if err = Allreduce(ctx, c, outcome, outcome, Max); err == nil && outcome[0] == 0 {
-			own.noteID(outcome[1])
-			return slot, outcome[1], nil
+		outcome[1] = own.nextID()
+		if err := Allreduce(ctx, c, outcome, outcome, Max); err != nil {
+			return false, err
 		}
-		if won {
-			own.release(slot)
+		if outcome[0] == 0 {
+			p.id = outcome[1]
+			own.noteID(p.id)
+			return true, nil
 		}
-		if err != nil {
-			return 0, 0, err
-		}
+		own.unreserve(p.seat)
+		p.seat = seat{}
 	}
 }
 
-func firstFree(taken []uint64, start int) int {
+func firstFree(taken *slotSet, start int) int {
 	for i := range slotCount {
-		if slot := (start + i) % slotCount; taken[slot/64]&(1<<(slot%64)) == 0 {
+		if slot := (start + i) % slotCount; !taken.has(slot) {
 			return slot
 		}
 	}
 	return -1
+}
+
+// In spreadOverEndpoints each rank offers an ID, and the size of its endpoint's name
+// or one of these.
+const (
+	atTheLimit = -1
+	noEndpoint = -2
+)
+
+// spreadOverEndpoints takes the slot that is least used, on whichever endpoint each
+// rank has it free, and exchanges the names of those. ranks are the new members, in c.
+func (c *Comm) spreadOverEndpoints(ctx context.Context, p *plan, ranks []int) error {
+	own := &c.job.slots
+	if p.mixed || own.usable <= worldSlot+1 {
+		return fmt.Errorf("%w: none of the %d sets of channels is free on all ranks, and a rank of the first release "+
+			"or the provider rules out more; close some communicators", fabric.ErrBusy, own.usable)
+	}
+	loads := own.loads()
+	if err := Allreduce(ctx, c, loads, loads, Max); err != nil {
+		return err
+	}
+	loads = loads[worldSlot+1 : own.usable]
+	slot := worldSlot + 1 + slices.Index(loads, slices.Min(loads))
+
+	var name []byte
+	var refusal error
+	if len(ranks) > 0 {
+		if p.seat, refusal = c.job.reserveAnywhere(slot); refusal == nil {
+			name, refusal = p.ep.Name().MarshalBinary()
+		}
+	}
+	offer := []int64{int64(own.nextID()), int64(len(name))}
+	if refusal == errTooMany { //nolint:errorlint // that very one
+		offer[1] = atTheLimit
+	} else if refusal != nil {
+		offer[1] = noEndpoint
+	}
+	offers := make([]int64, 2*c.Size())
+	if err := Allgather(ctx, c, offers, offer); err != nil {
+		return err
+	}
+	sizes := make([]int, c.Size())
+	for rank := range sizes {
+		p.id, sizes[rank] = max(p.id, uint32(offers[2*rank])), int(offers[2*rank+1])
+	}
+	own.noteID(p.id)
+	names, err := c.gatherNames(ctx, name, sizes)
+	if err != nil {
+		return err
+	}
+	for _, rank := range ranks {
+		switch {
+		case refusal != nil:
+			return fmt.Errorf("rank %d: %w", c.Rank(), refusal)
+		case sizes[rank] == atTheLimit:
+			return fmt.Errorf("rank %d: %w", rank, errTooMany)
+		case sizes[rank] < 0:
+			return fmt.Errorf("rank %d could not open another endpoint; its own error says why", rank)
+		}
+	}
+	for i, rank := range ranks {
+		var name fabric.Name
+		if err = name.UnmarshalBinary(names[rank]); err == nil {
+			p.members[i].peer, err = c.job.addresses.Insert(name)
+		}
+		if err != nil {
+			err = fmt.Errorf("the name of rank %d: %w", rank, err)
+			c.Revoke(err)
+			return err
+		}
+	}
+	return nil
+}
+
+// maxNameSize bounds the memory that a rank's offer can claim.
+const maxNameSize = 64 << 10
+
+// gatherNames returns each rank's name. A rank with a negative size has none.
+func (c *Comm) gatherNames(ctx context.Context, own []byte, sizes []int) ([][]byte, error) {
+	counts, total := make([]int, len(sizes)), 0
+	for rank, size := range sizes {
+		counts[rank] = min(max(size, 0), maxNameSize)
+		total += counts[rank]
+	}
+	all := make([]byte, total)
+	if err := Allgatherv(ctx, c, all, own, counts, nil); err != nil {
+		return nil, err
+	}
+	names := make([][]byte, len(sizes))
+	for rank, n := range counts {
+		names[rank], all = all[:n], all[n:]
+	}
+	return names, nil
 }

@@ -48,7 +48,7 @@ func (c *Comm) takeForCollective() (*transfer, error) {
 	if err != nil || t.ends != nil {
 		return t, err
 	}
-	counter, err := c.job.ep.OpenCounter()
+	counter, err := c.ep.OpenCounter()
 	if err != nil {
 		c.recycle(t)
 		return nil, err

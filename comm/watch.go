@@ -1,6 +1,10 @@
 package comm
 
-import "github.com/weft-fabric/weft/fabric"
+import (
+	"fmt"
+
+	"github.com/weft-fabric/weft/fabric"
+)
 
 // This file tells the ranks that have finished from those that have died.
 //
@@ -14,14 +18,40 @@ const (
 	answer
 )
 
+// ask comes before the first message to or from a partner. See endpoint.go for a rank.
+func (c *Comm) ask(p *partner) {
+	if p.rank == AnyRank {
+		c.watchAll()
+	} else if !p.asked.Swap(true) && p.gone.Load() == nil {
+		c.ep.tell(p.peer, haveYouLeft, c.slot, c.id)
+	}
+}
+
 // watchAll asks every rank, once.
 func (c *Comm) watchAll() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for rank := range c.Size() {
-		c.tell(c.partner(rank), question)
+		p := c.partner(rank)
+		c.ask(p)
+		c.tell(p, question)
+		c.judge(p)
 	}
-	c.watching.Store(true)
+	c.partner(AnyRank).asked.Store(true)
+}
+
+// judge ends the receives from any rank, if p was lost without a goodbye and has died.
+// For one that was never heard, see fate.go.
+func (c *Comm) judge(p *partner) {
+	if !p.unjudged || c.whyGone(c.partner(AnyRank)) != nil {
+		return
+	}
+	p.unjudged = false
+	if p.heard.Load() {
+		c.giveUp(c.partner(AnyRank), *p.gone.Load())
+	} else if c.job.died(p.worldRank) {
+		c.giveUp(c.partner(AnyRank), fmt.Errorf("rank %d died, or exited without Close: %w", p.rank, *p.gone.Load()))
+	}
 }
 
 // tell sends a rank one message at most, so there is always room for it. A question
@@ -60,7 +90,7 @@ func (c *Comm) hear(p *partner) {
 	if p.heard.Load() || p.gone.Load() != nil {
 		return
 	}
-	info, _ := c.job.ep.PeerInfo(p.peer) // on an error, no link is up
+	info, _ := c.ep.PeerInfo(p.peer) // on an error, no link is up
 	if info.State == fabric.LinkUp {
 		p.heard.Store(true)
 	}

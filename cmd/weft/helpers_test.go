@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft-fabric/weft/comm"
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/pmi"
 	"github.com/weft-fabric/weft/prov/sockets"
@@ -27,6 +28,7 @@ var helpers = map[string]func(args []string) error{
 	"test-loopback": execWithLoopback,
 	"test-one-cpu":  execOnOneCPU,
 	"test-escape":   escape,
+	"test-leave":    leaveEarly,
 }
 
 func exchangeValues([]string) error {
@@ -63,6 +65,34 @@ func abortOnRankOne([]string) error {
 		return c.Abort(ctx, 42)
 	}
 	return c.Barrier(ctx)
+}
+
+// leaveEarly has rank 2 leave before any contact, in the way that args[0] names. Rank 0
+// then waits for any rank. Rank 1 sends only if nothing is amiss.
+func leaveEarly(args []string) error {
+	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
+	defer cancel()
+	world, err := comm.Join(ctx)
+	if err != nil {
+		return err
+	}
+	switch how := args[0]; {
+	case how == "all":
+		err := comm.Barrier(ctx, world)
+		time.Sleep(time.Duration(world.Rank()) * 100 * time.Millisecond)
+		return err
+	case world.Rank() == 0:
+		time.Sleep(200 * time.Millisecond)
+		_, err = comm.Recv[byte](ctx, world, nil, comm.AnyRank, 0)
+	case world.Rank() == 1 && how == "close":
+		time.Sleep(400 * time.Millisecond)
+		err = comm.Send[byte](ctx, world, nil, 0, 0)
+	case world.Rank() == 1:
+		_, _ = comm.Recv[byte](ctx, world, nil, 0, 0)
+	case how == "exit":
+		return nil
+	}
+	return errors.Join(err, world.Close())
 }
 
 // printSignals names each signal that it gets, and exits after the one given.

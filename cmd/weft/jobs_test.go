@@ -41,6 +41,13 @@ func TestHydraServesPMI(t *testing.T) {
 	assert.Equal(t, 42, finish(t, hydra(t, 3, self, "test-abort")).status)
 }
 
+// This launcher shows a value only after a barrier.
+func TestHydraAndARankThatLeavesEarly(t *testing.T) {
+	succeed(t, hydra(t, 3, self, "test-leave", "close"))
+	e := finish(t, hydra(t, 3, "-disable-auto-cleanup", self, "test-leave", "exit"))
+	assert.Contains(t, e.stderr, "rank 2 died, or exited without Close")
+}
+
 func TestHeatHasOneChecksum(t *testing.T) {
 	if _, err := exec.LookPath("go"); err != nil {
 		t.Skip("the go command is needed to build the example")

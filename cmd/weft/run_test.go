@@ -117,6 +117,15 @@ func TestRunEndsTheJobWhenARankFails(t *testing.T) {
 	}
 }
 
+func TestRunAndRanksThatDoNotClose(t *testing.T) {
+	e := finish(t, weft(t, "run", "-n", "3", self, "test-leave", "exit"))
+	assert.Equal(t, 1, e.status)
+	assert.Contains(t, e.stderr, "rank 2 died, or exited without Close")
+	assert.Contains(t, e.stderr, "after rank 2 exited without closing the world")
+	succeed(t, weft(t, "run", "-n", "3", self, "test-leave", "close"))
+	succeed(t, weft(t, "run", "-n", "3", self, "test-leave", "all"))
+}
+
 func TestRunKillsRanksThatIgnoreIt(t *testing.T) {
 	t.Parallel()
 	r := start(t, weft(t, "run", "-n", "3", self, "test-signals"))

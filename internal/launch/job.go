@@ -58,6 +58,8 @@ type job struct {
 	dying       map[int]bool // processes that were exiting when the first failure was seen
 	stranded    *Failure     // takes effect if the missing rank gives no better reason
 	interrupted bool
+	quitters    []int        // ranks that exited with 0 before any failure, in that order
+	unfinished  map[int]bool // ranks that joined, and did not finalize
 	deadline    <-chan time.Time
 }
 
@@ -80,7 +82,7 @@ func Run(size int, command []string) error {
 		return fmt.Errorf("become a subreaper: %w", err)
 	}
 	j := &job{
-		size: size, server: pmiserver.New("weft_"+strconv.Itoa(os.Getpid()), size), live: map[int]int{},
+		size: size, server: pmiserver.New("weft_"+strconv.Itoa(os.Getpid()), size), live: map[int]int{}, unfinished: map[int]bool{},
 		signals: make(chan os.Signal, 8), children: make(chan os.Signal, 1),
 		served: make(chan served, size), outputFailed: make(chan error, 2),
 	}
@@ -110,6 +112,7 @@ func Run(size int, command []string) error {
 	if j.failure == nil {
 		return nil
 	}
+	j.nameQuitter()
 	stderr.endLine()
 	return j.failure
 }
@@ -236,6 +239,9 @@ func (j *job) exited(rank, pid int, status unix.WaitStatus) {
 	}
 	switch {
 	case f.Status == 0:
+		if j.failure == nil || j.dying[pid] {
+			j.quitters = append(j.quitters, rank)
+		}
 		if j.stranded != nil && j.stranded.rank == rank {
 			j.fail(j.stranded)
 		}
@@ -248,13 +254,27 @@ func (j *job) exited(rank, pid int, status unix.WaitStatus) {
 	}
 }
 
+// nameQuitter adds, to the failure of a rank, an earlier one that exited with 0 and
+// did not finalize. Alone that is no failure, since no rank may have needed it any
+// more. But any that did has got an error for it.
+func (j *job) nameQuitter() {
+	for _, rank := range j.quitters {
+		if j.failure.rank >= 0 && j.unfinished[rank] {
+			j.failure.reason += fmt.Sprintf(", after rank %d exited without closing the world (no PMI finalize)", rank)
+			return
+		}
+	}
+}
+
 // judge takes the end of a rank's talk with the server.
 func (j *job) judge(s served) {
 	var abort *pmiserver.AbortError
 	var stranded *pmiserver.StrandedError
 	f := &Failure{1, fmt.Sprintf("rank %d %v", s.rank, s.err), s.rank}
 	switch {
-	case s.err == nil || errors.Is(s.err, pmiserver.ErrUnfinished): // its exit status will tell
+	case s.err == nil: // its exit status will tell
+	case errors.Is(s.err, pmiserver.ErrUnfinished):
+		j.unfinished[s.rank] = true
 	case errors.As(s.err, &abort):
 		f.Status = max(int(uint8(abort.Status)), 1)
 		if j.failure != nil && j.failure.rank == s.rank {

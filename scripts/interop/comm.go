@@ -27,6 +27,7 @@ func checkComm(j *job) {
 	j.run("collectives in flight together", func() { overlap(j) })
 	j.run("a message of another type", func() { wrongType(j) })
 	j.run("split", func() { allreduce(j.split(j.rank/2), 100) })
+	j.run("ranks that close early", func() { closeEarly(j) })
 	j.run("ranks that disagree", func() { disagree(j.split(0)) })
 	for rank := range j.size {
 		j.run("revoke", func() { revoke(j.split(0), rank) })
@@ -163,6 +164,25 @@ func wrongType(j *job) {
 	_, err := comm.Recv(j.ctx, j.world, []int64{0}, comm.AnyRank, 1)
 	fails(err, comm.ErrMismatch)
 	must(comm.WaitAll(j.ctx, send))
+}
+
+// closeEarly has each rank in turn close a communicator that the others go on using,
+// and then uses its channels again. No build may take a farewell for a failure.
+func closeEarly(j *job) {
+	for leaver := range j.size {
+		c := value(j.world.Split(j.ctx, 0, 0))
+		must(comm.Barrier(j.ctx, c))
+		if j.rank == leaver {
+			must(c.Close())
+		}
+		j.meet()
+		if j.rank != leaver {
+			send := value(comm.StartSend(c, []int64{1}, j.rank, 0))
+			value(comm.Recv(j.ctx, c, []int64{0}, comm.AnyRank, 0))
+			must(comm.WaitAll(j.ctx, send))
+		}
+		must(c.Close())
+	}
 }
 
 // disagree has rank 0 give another count. Each rank sees that, or hears of it.
