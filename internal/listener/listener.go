@@ -3,6 +3,7 @@
 package listener
 
 import (
+	"errors"
 	"os"
 	"time"
 
@@ -27,13 +28,19 @@ type listener struct {
 	host     *engine.Host
 	fd       int
 	accepted func(fd int, from unix.Sockaddr)
+	refusal  []byte
 	resume   *engine.Timer
+
+	short            bool          // the last accept failed
+	waiting          bool          // and left dialers waiting
+	shortSince, last time.Duration // the first and the last failure of that shortage
 }
 
 // Listen takes over a bound socket, also if it fails. It gives accepted each
-// new socket, non-blocking, from a watcher.
-func (s *Set) Listen(h *engine.Host, fd int, accepted func(fd int, from unix.Sockaddr)) error {
-	l := &listener{host: h, fd: fd, accepted: accepted}
+// new socket, non-blocking, from a watcher. While the process is out of descriptors,
+// dialers wait for half the connect timeout, and from then on are sent refusal.
+func (s *Set) Listen(h *engine.Host, fd int, refusal []byte, accepted func(fd int, from unix.Sockaddr)) error {
+	l := &listener{host: h, fd: fd, accepted: accepted, refusal: refusal}
 	l.resume = h.NewTimer(func() {
 		if err := l.watch(); err != nil {
 			l.pause(err)
@@ -54,16 +61,19 @@ func (s *Set) Listen(h *engine.Host, fd int, accepted func(fd int, from unix.Soc
 func (l *listener) watch() error { return l.host.Watch(l.fd, unix.EPOLLIN, l.accept) }
 
 func (l *listener) accept(uint32) {
-	for range batch {
+	for i := range batch {
 		fd, from, err := unix.Accept4(l.fd, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
 		switch err {
 		case nil:
+			l.short = false
 			l.accepted(fd, from)
 		case unix.EINTR, unix.ECONNABORTED:
 		case unix.EAGAIN:
 			return
 		default:
-			l.pause(err)
+			if i == 0 { // later, nobody may be waiting: accept looks for a descriptor first
+				l.pause(err)
+			}
 			return
 		}
 	}
@@ -72,7 +82,18 @@ func (l *listener) accept(uint32) {
 // pause is for a process that is out of descriptors or memory. The socket stays
 // ready, and would keep a sleeper spinning.
 func (l *listener) pause(err error) {
-	l.host.Log.Warn("cannot accept a connection; see ulimit -n", "error", err)
+	now, patience := l.host.Now(), l.host.Domain.ConnectTimeout
+	if !l.short || now-l.last > max(patience, 10*respite) && !l.waiting {
+		l.short, l.shortSince = true, now
+		l.host.Log.Warn("cannot accept a connection; see ulimit -n", "error", err)
+	}
+	l.last, l.waiting = now, true
+	if errors.Is(err, unix.EMFILE) && now-l.shortSince >= patience/2 {
+		l.waiting = false
+		if err := refuseAll(l.fd, l.refusal); err != nil {
+			l.host.Log.Warn("cannot refuse the connections that wait", "error", err)
+		}
+	}
 	l.host.Unwatch(l.fd)
 	l.resume.Reset(respite)
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/sys"
@@ -20,7 +21,17 @@ const (
 	maxBoards  = 4096 // that one link keeps for barriers which are not open yet
 )
 
-var errBarrierBroken = fmt.Errorf("%w: a member has left the barrier", fabric.ErrPeerLost)
+// Why a board is broken.
+const (
+	memberLeft = 1 + iota
+	memberHasNoBoard
+)
+
+var (
+	errBarrierBroken = fmt.Errorf("%w: a member has left the barrier", fabric.ErrPeerLost)
+	errNoBoard       = fmt.Errorf("%w: a member had no descriptor or mapping to spare for the barrier's memory (%w); raise ulimit -n",
+		fabric.ErrNotSupported, syscall.EMFILE)
+)
 
 type barrierID struct {
 	channel, id, members uint64
@@ -28,7 +39,8 @@ type barrierID struct {
 
 type board struct {
 	barrierID
-	mem []byte
+	mem  []byte
+	lost bool // it has come without its memory
 }
 
 func boardSize(members int) int { return (2*apart + 8*members + pageSize - 1) &^ (pageSize - 1) }
@@ -63,66 +75,117 @@ func (p *port) OpenBarrier(spec engine.BarrierSpec) (engine.PortBarrier, error) 
 		}
 		b.links = append(b.links, own)
 	}
+	open := b.lead
 	if b.rank > 0 {
-		leader := b.links[0]
-		if len(leader.barriers) == maxBoards {
-			return nil, errors.New("too many barriers wait for their leader")
-		}
-		leader.barriers = append(leader.barriers, b)
-		leader.handOutBoards()
-		return b, nil
+		open = b.follow
 	}
-	mem, fd, err := createSegment(boardSize(spec.Size))
-	if err != nil {
+	if err := open(); err != nil {
 		return nil, err
 	}
-	defer sys.Close(fd)
-	for _, l := range b.links {
-		if err := l.sendPacket(packet{packetBoard, b.channel, b.id, b.members}, fd); err != nil {
-			unmap(mem)
-			return nil, err
-		}
-	}
-	b.mem = mem
 	return b, nil
 }
 
+// lead makes the board, and sends it to the members. After a failure the rest are
+// told that none will come.
+func (b *barrier) lead() error {
+	mem, fd, err := createSegment(boardSize(int(b.members)))
+	defer sys.Close(fd)
+	b.mem = mem
+	announcement := packet{packetBoard, b.channel, b.id, b.members}
+	for _, l := range b.links {
+		if err == nil {
+			err = l.sendPacket(announcement, fd)
+		}
+		if err != nil {
+			_ = l.sendPacket(announcement, -1) // it only spares the member a record
+		}
+		l.barriers = append(l.barriers, b)
+	}
+	if err != nil {
+		b.Close()
+	}
+	return err
+}
+
+// follow takes the board if the leader has sent it, and otherwise awaits it. News of the
+// barrier comes through the ring, and may be ahead of the socket. So it looks there
+// too: a member that has heard from the leader then knows whether it has the board.
+func (b *barrier) follow() error {
+	leader := b.links[0]
+	leader.catchUp()
+	switch {
+	case !leader.handOutBoard(b):
+		if len(leader.barriers) >= maxBoards {
+			return errors.New("too many barriers wait for their leader")
+		}
+		leader.barriers = append(leader.barriers, b)
+	case b.lost:
+		return errNoBoard
+	}
+	return nil
+}
+
+// boardArrives is given no descriptor if the leader had none, or this process had no room for it.
 func (l *link) boardArrives(p packet, fd int) error {
 	if p.c > maxMembers {
 		return errBadPacket
 	}
-	if fd < 0 {
-		return errors.New("a barrier came without its memory; see ulimit -n")
+	arrived := board{barrierID: barrierID{p.a, p.b, p.c}}
+	if fd >= 0 {
+		var err error
+		if arrived.mem, err = mapSegment(fd, boardSize(int(p.c))); err != nil && !errors.Is(err, syscall.ENOMEM) {
+			return fmt.Errorf("a barrier: %w", err)
+		}
 	}
-	mem, err := mapSegment(fd, boardSize(int(p.c)))
-	if err != nil {
-		return fmt.Errorf("a barrier: %w", err)
-	}
+	arrived.lost = arrived.mem == nil
 	if len(l.boards) == maxBoards {
 		unmap(l.boards[0].mem)
 		l.boards = slices.Delete(l.boards, 0, 1)
 	}
-	l.boards = append(l.boards, board{barrierID{p.a, p.b, p.c}, mem})
-	l.handOutBoards()
+	l.boards = append(l.boards, arrived)
+
+	i := slices.IndexFunc(l.barriers, func(b *barrier) bool { return b.rank > 0 && b.barrierID == arrived.barrierID })
+	if i < 0 {
+		return nil
+	}
+	b := l.barriers[i]
+	l.barriers = slices.Delete(l.barriers, i, i+1)
+	l.handOutBoard(b)
+	switch {
+	case b.lost:
+		l.port.host.Wake()                                         // for a round that has begun
+		_ = l.sendPacket(packet{packetNoBoard, p.a, p.b, p.c}, -1) // a leader that has gone needs no word
+	case b.closed:
+		b.Close()
+	default:
+		b.arrive()
+	}
 	return nil
 }
 
-// handOutBoards pairs the boards that have come with the barriers that await them.
-func (l *link) handOutBoards() {
-	l.barriers = slices.DeleteFunc(l.barriers, func(b *barrier) bool {
-		i := slices.IndexFunc(l.boards, func(other board) bool { return other.barrierID == b.barrierID })
-		if i < 0 {
-			return false
-		}
-		b.mem = l.boards[i].mem
+// handOutBoard gives b its board, if that has come.
+func (l *link) handOutBoard(b *barrier) bool {
+	i := slices.IndexFunc(l.boards, func(other board) bool { return other.barrierID == b.barrierID })
+	if i >= 0 {
+		b.board = l.boards[i]
 		l.boards = slices.Delete(l.boards, i, i+1)
-		if b.closed {
-			b.Close()
-		} else {
-			b.arrive()
+	}
+	return i >= 0
+}
+
+// boardRefused breaks a board that this side leads, for a member that cannot.
+func (l *link) boardRefused(id barrierID) {
+	for _, b := range l.barriers {
+		if b.rank == 0 && b.barrierID == id {
+			b.breakBoard(memberHasNoBoard)
+			l.port.host.Wake()
 		}
-		return true
-	})
+	}
+}
+
+func (b *barrier) breakBoard(why uint64) {
+	b.broken().CompareAndSwap(0, why)
+	b.wakeOthers()
 }
 
 func (b *barrier) Enter() {
@@ -154,7 +217,7 @@ func (b *barrier) wakeOthers() {
 
 func (b *barrier) Passed() bool { return b.mem != nil && b.arrivals().Load() >= b.goal }
 
-func (b *barrier) over() bool { return b.Passed() || b.mem != nil && b.broken().Load() != 0 }
+func (b *barrier) over() bool { return b.Passed() || b.lost || b.mem != nil && b.broken().Load() != 0 }
 
 func (p *port) pollBarriers() (busy bool) {
 	for i := len(p.barriers) - 1; i >= 0; i-- {
@@ -171,9 +234,12 @@ func (p *port) pollBarriers() (busy bool) {
 		if b.rank == 0 {
 			b.wakeOthers()
 		}
-		if b.Passed() {
+		switch {
+		case b.Passed():
 			b.done(nil)
-		} else {
+		case b.lost || b.broken().Load() == memberHasNoBoard:
+			b.done(errNoBoard)
+		default:
 			b.done(errBarrierBroken)
 		}
 	}
@@ -183,6 +249,9 @@ func (p *port) pollBarriers() (busy bool) {
 func (p *port) armBarriers() bool {
 	for _, m := range p.barriers {
 		b := m.value
+		if b.lost {
+			return false
+		}
 		if b.mem != nil {
 			b.armed = true
 			if b.asleep(b.rank).Store(1); b.over() {
@@ -197,9 +266,13 @@ func (p *port) armBarriers() bool {
 func (b *barrier) Close() {
 	b.closed = true
 	b.port.barriers.remove(&b.inPort)
+	if b.rank == 0 {
+		for _, l := range b.links {
+			l.barriers = slices.DeleteFunc(l.barriers, func(other *barrier) bool { return other == b })
+		}
+	}
 	if b.mem != nil {
-		b.broken().Store(1)
-		b.wakeOthers()
+		b.breakBoard(memberLeft)
 		unmap(b.mem)
 		b.mem = nil
 	}

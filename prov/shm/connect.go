@@ -94,7 +94,8 @@ func (p *port) listenAs(id string) error {
 		sys.Close(fd)
 		return os.NewSyscallError("bind", err)
 	}
-	return p.listeners.Listen(p.host, fd, func(fd int, _ unix.Sockaddr) {
+	refusal := append([]byte{packetBytes}, p.host.NoDescriptors()...)
+	return p.listeners.Listen(p.host, fd, refusal, func(fd int, _ unix.Sockaddr) {
 		if l, err := p.newLink(fd, unix.EPOLLIN); err != nil {
 			p.host.Log.Warn("cannot accept a connection", "error", err)
 		} else {
@@ -127,7 +128,7 @@ func (p *port) Dial(t engine.Target, c *engine.Conn) (engine.Link, error) {
 	if err != nil {
 		sys.Close(fd)
 		if errors.Is(err, unix.EAGAIN) {
-			return nil, errors.New("connect: the peer has too many connections waiting; see net.core.somaxconn")
+			return nil, engine.ErrBacklog
 		}
 		return nil, os.NewSyscallError("connect", err)
 	}
@@ -166,8 +167,12 @@ func (l *link) Admit() (err error) {
 		l.port.mapped += len(l.mem)
 		return l.sendPacket(packet{kind: packetSegment, a: uint64(l.geometry.slots), b: uint64(l.geometry.data)}, fd)
 	}
-	if l.offered < 0 {
-		return errors.New("no segment came from the peer; see ulimit -n")
+	if l.geometry == (geometry{}) {
+		return errors.New("no segment came from the peer")
+	}
+	if l.offered < 0 { // the kernel drops a descriptor for which there is no room
+		l.sendBytes([][]byte{l.port.host.NoDescriptors()})
+		return fmt.Errorf("the peer's segment: %w; raise ulimit -n", unix.EMFILE)
 	}
 	l.mem, err = mapSegment(l.offered, l.geometry.size())
 	sys.Close(l.offered)

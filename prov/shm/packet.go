@@ -19,8 +19,9 @@ const (
 	packetBytes             // the stream, until there are rings
 	packetOldSegment        // of the first release, whose slots were one line
 	packetMapped            // the stream goes on in the rings
-	packetBoard             // a: channel, b: id, c: members; with the descriptor of a barrier
+	packetBoard             // a: channel, b: id, c: members; with the descriptor of a barrier, if the leader has one
 	packetSegment           // a: slots, b: bytes of data; with a descriptor
+	packetNoBoard           // as packetBoard; a member that had opened the barrier could not take it
 
 	packetSize   = 25 // of those with numbers
 	maxPacket    = 2048
@@ -94,6 +95,22 @@ func (l *link) socketReady(events uint32) {
 	}
 }
 
+// catchUp takes the packets that wait, on a link that has rings. It makes no upcall.
+func (l *link) catchUp() {
+	for range maxBoards { // more than a socket holds
+		b, fd, err := l.readPacket()
+		if err != nil { // the socket stays ready if it has ended
+			return
+		}
+		l.port.host.Wake() // the packet would have woken a sleeper
+		if err := l.packetArrives(b, fd); err != nil {
+			l.fault = err
+			l.need()
+			return
+		}
+	}
+}
+
 // readPacket returns the next packet, and its descriptor or -1.
 func (l *link) readPacket() ([]byte, int, error) {
 	buf := l.port.packet[:]
@@ -132,6 +149,8 @@ func (l *link) packetArrives(b []byte, fd int) error {
 		l.useRings()
 	case p.kind == packetBoard && rings:
 		return l.boardArrives(p, fd)
+	case p.kind == packetNoBoard && rings:
+		l.boardRefused(barrierID{p.a, p.b, p.c})
 	case p.kind == packetOldSegment:
 		l.port.host.Log.Info("connection refused", "link", l, "error", errOldLayout) // the engine drops a stranger silently
 		return errOldLayout

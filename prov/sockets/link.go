@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -45,7 +44,7 @@ type link struct {
 	ahead   int // how far the next read goes beyond a place
 
 	suspect bool // in silenceWatch.links
-	since   time.Duration
+	silence silence
 }
 
 func (l *link) String() string {
@@ -166,8 +165,11 @@ func (l *link) ended(errno unix.Errno) {
 	if errno != 0 {
 		l.cause = errno
 	}
-	if l.cause == unix.ETIMEDOUT { //nolint:errorlint // a bare errno
+	switch l.cause { //nolint:errorlint // a bare errno
+	case unix.ETIMEDOUT:
 		l.cause = l.port.watch.silent()
+	case unix.EHOSTUNREACH, unix.ENETUNREACH: // what the kernel last heard before it gave up
+		l.cause = fmt.Errorf("%w (%w)", l.port.watch.silent(), l.cause)
 	}
 	l.down(cmp.Or(l.cause, io.EOF))
 }

@@ -73,7 +73,7 @@ func (p *port) listenAt(at netip.AddrPort) (netip.AddrPort, error) {
 	if err = os.NewSyscallError("bind", unix.Bind(fd, sockaddr(at))); err == nil {
 		// Accepted sockets inherit it, so that their remains do not block a restart.
 		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
-		err = p.listeners.Listen(p.host, fd, p.accepted)
+		err = p.listeners.Listen(p.host, fd, p.host.NoDescriptors(), p.accepted)
 	} else {
 		sys.Close(fd)
 	}

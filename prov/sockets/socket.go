@@ -60,15 +60,10 @@ func tune(fd int, onThisHost bool, peerTimeout time.Duration) {
 		return
 	}
 	// An idle link is probed by the kernels, which answer for a stopped process.
-	// The probes end at about the peer timeout, in whole seconds.
-	const longest = 32767
-	seconds := int(min(max(peerTimeout/time.Second, 2), longest))
-	interval := max(seconds/6, 1)
-	probes := seconds/interval - 1
+	probing := probingFor(peerTimeout)
 	set(unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1)
-	set(unix.IPPROTO_TCP, unix.TCP_KEEPIDLE, seconds-probes*interval)
-	set(unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, interval)
-	set(unix.IPPROTO_TCP, unix.TCP_KEEPCNT, probes)
-	// Probes of a closed window would otherwise back off to two minutes.
-	set(unix.IPPROTO_TCP, tcpRTOMax, 1000*min(max(seconds/4, 1), 120))
+	set(unix.IPPROTO_TCP, unix.TCP_KEEPIDLE, int(probing.idle/time.Second))
+	set(unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, int(probing.interval/time.Second))
+	set(unix.IPPROTO_TCP, unix.TCP_KEEPCNT, probing.count)
+	set(unix.IPPROTO_TCP, tcpRTOMax, int(probing.backOff/time.Millisecond))
 }

@@ -18,9 +18,12 @@ import (
 const (
 	// dialPause is how long a dial waits before it knocks, or tries again.
 	dialPause = 50 * time.Millisecond
-	// maxRebuffs bounds the tries after a rejection that gives no reason, as
-	// from a full backlog or for a queue pair's number that was used just now.
+	// maxRebuffs bounds the tries after a rejection by the peer's connection
+	// manager, as for a queue pair's number that was used just now.
 	maxRebuffs = 8
+	// rejectedByListener is the reason that a kernel gives for a listener whose backlog
+	// is full. A listener's own refusal has it too, but with a hello.
+	rejectedByListener = 28
 )
 
 func (p *port) Dial(target engine.Target, conn *engine.Conn) (engine.Link, error) {
@@ -92,7 +95,21 @@ func (p *port) dropID(id *ibv.ID) {
 func (l *link) resolve() (err error) {
 	l.id, err = l.startID(false, l.remote, l.onEvent)
 	l.timer.Reset(dialPause)
-	return err
+	return l.noWay(err)
+}
+
+// noWay takes a failure to find the way to the peer. An outage gives many different
+// errors here, so all count as one. The engine dials again, unless it knows the link as
+// up: then it is for checkPulse to end the tries.
+func (l *link) noWay(err error) error {
+	if err == nil {
+		return nil
+	}
+	if l.announced {
+		l.startOver()
+		return nil
+	}
+	return fmt.Errorf("%w: %w", syscall.EHOSTUNREACH, err)
 }
 
 func (l *link) startOver() {
@@ -143,9 +160,9 @@ func (l *link) step(e ibv.CMEvent) error {
 			return fmt.Errorf("%w: the route leads through %s, not %s", syscall.ENETUNREACH, device, p.adapter.Name)
 		}
 		l.local = l.id.Local()
-		return l.id.ResolveRoute(p.host.Domain.ConnectTimeout)
+		return l.noWay(l.id.ResolveRoute(p.host.Domain.ConnectTimeout))
 	case e.Step == ibv.RouteResolved:
-		return l.id.Connect(l.qp.Number, p.hello(0))
+		return l.noWay(l.id.Connect(l.qp.Number, p.hello(0)))
 	case e.Step == ibv.Responded:
 		return l.answered(e)
 	case e.Step == ibv.Established:
@@ -160,7 +177,11 @@ func (l *link) step(e ibv.CMEvent) error {
 		l.startOver()
 		return nil
 	case e.Status < 0:
-		return fmt.Errorf("%v: %w%s", e.Step, syscall.Errno(-e.Status), p.portTrouble())
+		err := fmt.Errorf("%v: %w%s", e.Step, syscall.Errno(-e.Status), p.portTrouble())
+		if dialing {
+			return l.noWay(err)
+		}
+		return err
 	}
 	return fmt.Errorf("%v with status %d%s", e.Step, e.Status, p.portTrouble())
 }
@@ -192,6 +213,8 @@ func (l *link) rejected(e ibv.CMEvent) error {
 	switch {
 	case e.Status == ibv.RejectedNoListener:
 		why = errors.New("nothing listens there")
+	case !explained && e.Status == rejectedByListener:
+		return engine.ErrBacklog
 	case !explained && l.rebuffed():
 		return nil
 	case !explained:

@@ -111,7 +111,7 @@ func (p *port) accept(e ibv.CMEvent) {
 		return
 	}
 	if p.halfOpen >= maxHalfOpen {
-		refuse(wire.NoResources, fmt.Errorf("%d connections are half open", p.halfOpen))
+		e.ID.Reject(nil) // as for a full backlog, so the peer dials again
 		return
 	}
 	path, pairing, err := e.ID.Settled()

@@ -18,6 +18,10 @@ import (
 // and not in time, because this process may be the one that was stopped.
 const ticks = 8
 
+// lostAfter is the number of silent ticks that lose a peer. An outage may have begun as
+// late as the probe of the first, and the device repeats a probe only every few ticks.
+const lostAfter = 1 + ticks + 3
+
 func (p *port) tickPeriod() time.Duration {
 	return max(p.host.Domain.PeerTimeout/ticks, time.Millisecond)
 }
@@ -44,7 +48,7 @@ func (l *link) checkPulse() {
 		l.heard, l.silence = false, 0
 		return
 	}
-	if l.silence++; l.silence >= ticks-1 {
+	if l.silence++; l.silence >= lostAfter {
 		l.fail(l.silenceError())
 		return
 	}

@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/weft-fabric/weft/util/engine/internal/address"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
@@ -11,6 +12,16 @@ import (
 )
 
 var errNoAddress = errors.New("its link is down, and it is not in the address vector, so it cannot be dialed")
+
+// ErrBacklog, from [Port.Dial] or for [Conn.Down], says that the peer is there, but has too
+// many connections waiting. It is only slow, so the engine dials again, for any length of time.
+var ErrBacklog = route.ErrBacklog
+
+// A Backlogger is a [Link] whose medium gives no answer to a dial while the peer's backlog is
+// full. The engine asks it when a dial has had none, and treats a yes as [ErrBacklog].
+type Backlogger interface {
+	Backlogged() bool
+}
 
 // A linkSetup is what a link keeps about getting its connection.
 type linkSetup struct {
@@ -26,7 +37,7 @@ type linkSetup struct {
 type dialing struct {
 	plan   *route.Plan
 	remote handshake.Remote
-	pause  *progress.Timer // before the next attempt, after a crossing
+	pause  *progress.Timer // before the next attempt
 }
 
 // stopPause does nothing to a nil d.
@@ -63,7 +74,10 @@ func (ep *endpoint) isSelf(e address.Entry) bool {
 func (ep *endpoint) newDialing(e address.Entry) *dialing {
 	transports := make([]route.Transport, len(ep.media))
 	for i, m := range ep.media {
-		transports[i] = route.Transport{Name: m.name, Err: m.err}
+		transports[i] = route.Transport{Name: m.name, Err: m.err, Outage: m.outage}
+		if m.err == nil {
+			transports[i].Own = ep.hosts[i].port.Addresses()
+		}
 	}
 	name := e.Name.Parts()
 	peer := route.Peer{WellKnown: e.Resolved(), Addresses: name.Addresses, SameHost: name.Host == ep.av.table.Host}
@@ -80,20 +94,33 @@ func (l *link) dialNext() {
 	}
 	ep, d := l.ep, l.setup.dialing
 	for r, ok := d.plan.Current(); ok; r, ok = d.plan.Current() {
+		if pause := d.plan.Pause(ep.loop.Now()); pause > 0 {
+			l.dialAfter(pause)
+			return
+		}
+		limit := d.plan.Start(ep.loop.Now())
 		c := ep.newConn(ep.hosts[r.Transport])
 		c.link, c.dialer = l, handshake.NewDialer(&ep.identity, &d.remote, ep.dom.world.random)
 		wire, err := c.host.port.Dial(Target{Addr: r.Addr, WellKnown: r.WellKnown}, c)
 		if err != nil {
-			d.plan.Failed(err)
+			d.plan.Failed(ep.loop.Now(), err)
 			continue
 		}
 		c.attach(wire)
 		l.conn = c
-		c.timer.Reset(d.plan.Start(ep.loop.Now()))
+		c.timer.Reset(limit)
 		ep.loop.WakePoller()
 		return
 	}
 	l.fail(lost(d.plan.Err()))
+}
+
+func (l *link) dialAfter(pause time.Duration) {
+	d := l.setup.dialing
+	if d.pause == nil {
+		d.pause = l.loop.NewTimer(l.dialNext)
+	}
+	d.pause.Reset(pause)
 }
 
 // dialConnected starts the handshake on a dialed connection.
@@ -107,7 +134,7 @@ func (l *link) dialConnected(c *Conn) {
 
 func (l *link) dialFailed(err error) {
 	if l.err == nil {
-		l.setup.dialing.plan.Failed(err)
+		l.setup.dialing.plan.Failed(l.loop.Now(), err)
 		l.redial()
 	}
 }
@@ -120,6 +147,8 @@ func (l *link) dialTimedOut(c *Conn) {
 	plan := l.setup.dialing.plan
 	if c.state == connHandshake {
 		plan.NoHandshake()
+	} else if b, ok := c.wire.(Backlogger); ok && b.Backlogged() {
+		plan.Failed(l.loop.Now(), ErrBacklog)
 	} else if extra := plan.NoConnection(l.loop.Now(), c.wire.String()); extra > 0 {
 		c.timer.Reset(extra)
 		return
@@ -137,11 +166,9 @@ func (l *link) redial() {
 // redialAfterPause drops the attempt that lost a crossing, and makes the next only
 // if the peer's own dial has not come by then.
 func (l *link) redialAfterPause() {
-	loop, d := l.loop, l.setup.dialing
 	l.abandonDial()
-	loop.Later(l.retryPendingConn)
-	d.pause = loop.NewTimer(l.dialNext)
-	d.pause.Reset(d.remote.Pause())
+	l.loop.Later(l.retryPendingConn)
+	l.dialAfter(l.setup.dialing.remote.Pause())
 }
 
 // abandonDial drops the present attempt, if there is one.

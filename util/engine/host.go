@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 	"github.com/weft-fabric/weft/util/engine/internal/progress"
 )
 
@@ -53,6 +54,10 @@ func (h *Host) Neighbours() int { return h.ep.av.table.Neighbours() }
 
 // Accept takes an incoming link, which is up. From then on the engine closes it.
 func (h *Host) Accept(l Link) *Conn { return h.ep.accept(h, l) }
+
+// NoDescriptors returns the bytes that tell a dialer that this process is at its limit of
+// descriptors. A port sends them in place of Accept, or from an Admit that fails.
+func (h *Host) NoDescriptors() []byte { return handshake.Refusal(handshake.VerdictNoDescriptors) }
 
 // A Timer calls a function once, from a progress call. See [Host.NewTimer].
 type Timer struct {

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/memory"
@@ -34,7 +35,7 @@ var realWorld = world{
 
 // engineCaps are those that the engine gives to any transport.
 const engineCaps = fabric.Messages | fabric.Tagged | fabric.RMA | fabric.Atomics | fabric.Counters | fabric.MultiRecv |
-	fabric.Requests | fabric.DomainObjects | fabric.SplitCQ | fabric.SendOptions | fabric.OrderedAtomics
+	fabric.Requests | fabric.DomainObjects | fabric.SplitCQ | fabric.SendOptions | fabric.OrderedAtomics | fabric.PausedPeers
 
 type provider struct {
 	fabric.UnsupportedProvider
@@ -49,12 +50,14 @@ type medium struct {
 	name   string
 	traits Traits
 	device Device
-	err    error // why it is unavailable
+	err    error         // why it is unavailable
+	outage time.Duration // that a dial over it outlasts; 0 if the caller has set ConnectTimeout
 }
 
 func (p *provider) Name() string { return p.name }
 
 func (p *provider) probe(cfg *fabric.DomainConfig) ([]medium, error) {
+	bounded := cfg.ConnectTimeout != 0
 	if err := completeDomain(cfg); err != nil {
 		return nil, err
 	}
@@ -62,6 +65,9 @@ func (p *provider) probe(cfg *fabric.DomainConfig) ([]medium, error) {
 	for i, t := range p.transports {
 		m := &media[i]
 		m.name = t.Name()
+		if !bounded {
+			m.outage = cfg.PeerTimeout
+		}
 		m.traits, m.err = t.Probe(*cfg)
 		m.traits.Batch = cmp.Or(max(m.traits.Batch, 0), 1<<20)
 		// A wrong setting must not pass for a missing medium, or a misspelt

@@ -17,12 +17,20 @@ import (
 const (
 	firstShare       = 8 // an address first gets the connect timeout divided by this
 	maxTimerRestarts = 8 // for one attempt
+
+	// afterOutage is the last try of a route that must outlast an outage. It leaves
+	// time for one repeat of a request for a neighbour's address.
+	afterOutage = 2 * time.Second
 )
 
 // A Transport is one of this side's transports.
 type Transport struct {
 	Name string
 	Err  error // why it is unavailable
+	// Outage is how long its routes are tried if that is longer than the timeout,
+	// and nothing has answered on any route.
+	Outage time.Duration
+	Own    []fabric.Address // of this side
 }
 
 // A Peer is where the other side can be found.
@@ -39,12 +47,19 @@ type Route struct {
 	WellKnown bool
 
 	patience time.Duration // how long its next turn lasts, if others are waiting
+	shared   bool          // this host has the address too, and the peer is on another
+
+	setback error         // of its last attempt, if it is to be tried again
+	due     time.Duration // of the next attempt
+	pause   time.Duration // before that
+	resets  int
 }
 
-// A Plan tries a peer's routes in turn. One that fails is dropped. One that stays
-// silent goes to the back with twice the patience, until the timeout is spent.
+// A Plan tries a peer's routes in turn. One that stays silent goes to the back with
+// twice the patience. One that fails is dropped, unless the cause may pass: see
+// [Plan.Failed]. When the time is spent, each gets a last try.
 //
-// An attempt at the [Plan.Current] route goes like this:
+// An attempt at the [Plan.Current] route follows its [Plan.Pause], and goes like this:
 //
 //	Start --+--> Connected --+--> Explain      the handshake succeeded
 //	        |                +--> NoHandshake  its time is up
@@ -55,11 +70,15 @@ type Plan struct {
 	transports []Transport
 	routes     []Route // the first is being tried
 	timeout    time.Duration
-	remaining  time.Duration // of the timeout
+	spent      time.Duration // on attempts that did not connect, and on pauses
+	short      time.Duration // the time for which descriptors have been short
+	answered   bool          // a route has failed in a way that rules an outage out
 
 	started       time.Duration // when the present attempt's timer was set
 	limit         time.Duration // of the present attempt
 	timerRestarts int
+	last          bool // the present attempt began after the time was spent
+	connected     bool
 
 	skipped  []skip
 	failures []error
@@ -73,17 +92,27 @@ type skip struct {
 
 // NewPlan lists the routes to a peer, in the order of the transports.
 func NewPlan(transports []Transport, peer Peer, timeout time.Duration) *Plan {
-	p := &Plan{transports: transports, timeout: timeout, remaining: timeout}
+	p := &Plan{transports: transports, timeout: timeout}
 	for i, t := range transports {
 		addrs, whyNone := peer.addressesFor(t)
 		if len(addrs) == 0 {
 			p.skipped = append(p.skipped, skip{i, t.Name + ": " + whyNone})
 		}
 		for _, addr := range addrs {
-			p.routes = append(p.routes, Route{Transport: i, Addr: addr, WellKnown: peer.WellKnown != nil, patience: timeout / firstShare})
+			r := Route{Transport: i, Addr: addr, WellKnown: peer.WellKnown != nil, patience: timeout / firstShare}
+			r.shared = !r.WellKnown && !peer.SameHost && t.hasIPOf(addr)
+			p.routes = append(p.routes, r)
 		}
 	}
 	return p
+}
+
+func (t Transport) hasIPOf(addr string) bool {
+	theirs, err := netip.ParseAddrPort(addr)
+	return err == nil && slices.ContainsFunc(t.Own, func(a fabric.Address) bool {
+		own, err := netip.ParseAddrPort(a.Addr)
+		return err == nil && own.Addr() == theirs.Addr()
+	})
 }
 
 func (p Peer) addressesFor(t Transport) (addrs []string, whyNone string) {
@@ -124,14 +153,41 @@ func (p *Plan) Current() (r Route, ok bool) {
 	return p.routes[0], true
 }
 
+// Pause returns how long to wait before the attempt, if at all.
+func (p *Plan) Pause(now time.Duration) time.Duration {
+	r := &p.routes[0]
+	pause := max(r.due-now, 0)
+	r.due = 0
+	if isShortage(r.setback) {
+		p.short += pause
+	} else {
+		p.spent += pause
+	}
+	return pause
+}
+
+// allowed is the time for which the current route may go unanswered.
+func (p *Plan) allowed() time.Duration {
+	if p.answered {
+		return p.timeout
+	}
+	return max(p.timeout, p.transports[p.routes[0].Transport].Outage)
+}
+
 // Start begins an attempt, and returns how long it has to connect.
 func (p *Plan) Start(now time.Duration) time.Duration {
-	patience := p.routes[0].patience
-	p.started, p.timerRestarts = now, 0
-	p.limit = max(p.remaining, patience/4) // every route gets a try, even after the timeout
+	remaining := p.allowed() - p.spent
+	p.started, p.timerRestarts, p.connected, p.last = now, 0, false, remaining <= 0
+	// A kernel repeats a request ever more seldom, so no attempt outlasts the timeout,
+	// and only a fresh one shows that an outage has not ended.
+	p.limit = min(remaining, p.timeout)
 	if len(p.routes) > 1 {
-		p.limit = min(p.limit, patience)
+		p.limit = min(p.limit, p.routes[0].patience)
 	}
+	if p.last && !p.answered && p.transports[p.routes[0].Transport].Outage > 0 {
+		p.limit = afterOutage
+	}
+	p.limit = max(p.limit, p.timeout/firstShare/4)
 	return p.limit
 }
 
@@ -145,30 +201,44 @@ func (p *Plan) NoConnection(now time.Duration, link string) (extra time.Duration
 		p.started = now
 		return max(p.limit, 1)
 	}
-	p.remaining -= p.limit
-	if p.remaining <= 0 {
-		p.Failed(fmt.Errorf("%w: no answer within the connect timeout of %v (%v); WEFT_INTERFACE picks the network",
-			syscall.ETIMEDOUT, p.timeout, link))
+	p.spent += p.limit
+	if p.last {
+		p.drop(fmt.Errorf("%w: no answer within %s (%v); WEFT_INTERFACE picks the network; %s",
+			syscall.ETIMEDOUT, p.describeAllowed(), link, backlogHint))
 		return 0
 	}
 	r := p.routes[0]
-	r.patience *= 2
+	r.patience, r.setback = min(2*r.patience, time.Hour), errNoAnswer
 	p.routes = append(p.routes[1:], r)
 	return 0
+}
+
+func (p *Plan) describeAllowed() string {
+	if allowed := p.allowed(); allowed > p.timeout {
+		return fmt.Sprintf("the peer timeout of %v, which extends the default connect timeout", allowed)
+	}
+	return fmt.Sprintf("the connect timeout of %v", p.timeout)
 }
 
 // Connected returns how long the peer has to start its handshake. A peer may be
 // stopped for any time, so there is a limit only if the transport has other
 // addresses to try: what answered here may be some other program.
 func (p *Plan) Connected() (limit time.Duration, limited bool) {
+	p.connected = true
 	return p.routes[0].patience, p.lastOfTransport() > 0
 }
 
 // NoHandshake says that the limit from Connected has passed. The route goes
 // behind the others of its transport.
 func (p *Plan) NoHandshake() {
+	r := &p.routes[0]
+	r.patience, r.setback = min(2*r.patience, time.Hour), errNoAnswer
+	p.yieldInTransport()
+}
+
+// yieldInTransport puts the current route behind the others of its transport.
+func (p *Plan) yieldInTransport() {
 	r, last := p.routes[0], p.lastOfTransport()
-	r.patience = min(2*r.patience, time.Hour)
 	p.routes = slices.Insert(p.routes[1:], last, r)
 }
 
@@ -181,8 +251,8 @@ func (p *Plan) lastOfTransport() int {
 	return last
 }
 
-// Failed drops the current route.
-func (p *Plan) Failed(err error) {
+// drop gives the current route up.
+func (p *Plan) drop(err error) {
 	p.failures = append(p.failures, fmt.Errorf("%s: %w", p.describe(p.routes[0]), err))
 	p.routes = p.routes[1:]
 }
@@ -209,8 +279,8 @@ func (p *Plan) Explain() string {
 		reasons = append(reasons, err.Error())
 	}
 	for _, r := range p.routes[1:] {
-		if r.patience > chosen.patience {
-			reasons = append(reasons, p.describe(r)+": no answer")
+		if r.setback != nil {
+			reasons = append(reasons, p.describe(r)+": "+r.setback.Error())
 		}
 	}
 	if len(reasons) == 0 {

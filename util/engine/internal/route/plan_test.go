@@ -69,9 +69,9 @@ func TestNoRoute(t *testing.T) {
 func TestFailuresAreAllReported(t *testing.T) {
 	first, second := errors.New("first"), errors.New("second")
 	p := NewPlan(both, at(true, shm, tcpA), timeout)
-	p.Failed(first)
+	p.Failed(0, first)
 	require.Equal(t, "shm s: first", p.Explain())
-	p.Failed(second)
+	p.Failed(0, second)
 	require.EqualError(t, p.Err(), "shm s: first; tcp a: second")
 	require.ErrorIs(t, p.Err(), first)
 	require.ErrorIs(t, p.Err(), second)
@@ -90,7 +90,7 @@ func TestSilentRoutesTakeTurns(t *testing.T) {
 			require.Equal(t, "tcp a: no answer", p.Explain())
 		}
 	}
-	require.Equal(t, []string{"a 1s", "b 1s", "a 2s", "b 2s", "a 2s", "b 1s"}, turns)
+	require.Equal(t, []string{"a 1s", "b 1s", "a 2s", "b 2s", "a 2s", "b 250ms", "a 250ms"}, turns)
 	require.ErrorContains(t, p.Err(), "no answer within the connect timeout of 8s (link)")
 }
 
@@ -103,6 +103,7 @@ func TestTimeWithoutPollingIsNotCounted(t *testing.T) {
 		now += 2 * timeout
 	}
 	require.Zero(t, p.NoConnection(now, "link"))
+	require.Zero(t, p.NoConnection(now+p.Start(now), "link"), "the last try")
 	require.ErrorIs(t, p.Err(), syscall.ETIMEDOUT)
 }
 
@@ -115,7 +116,7 @@ func TestMissingHandshakeKeepsToTransport(t *testing.T) {
 		p.NoHandshake()
 	}
 	require.Equal(t, []string{"tcp b", "tcp a", "shm s"}, order(p))
-	p.Failed(errors.New("refused"))
+	p.Failed(0, errors.New("refused"))
 	_, limited := p.Connected()
 	require.False(t, limited, "the last address of a transport may be a peer that is stopped")
 }
@@ -135,7 +136,7 @@ func TestEveryRouteGetsItsTry(t *testing.T) {
 			limit := p.Start(now)
 			require.Positive(t, limit)
 			if rapid.Bool().Draw(t, "refused") {
-				p.Failed(syscall.ECONNREFUSED)
+				p.Failed(0, syscall.ECONNREFUSED)
 				continue
 			}
 			now += limit
