@@ -18,12 +18,14 @@ type DomainConfig struct {
 	// Logger gets the log. The default is silence. WEFT_LOG names a level, for
 	// a log on standard error.
 	Logger *slog.Logger
-	// PeerTimeout is how long a peer's kernel or device may stay silent before
-	// the peer is lost. Default 30 s. WEFT_PEER_TIMEOUT.
+	// PeerTimeout is how long a peer's kernel or device may stay silent. A shorter
+	// outage loses nobody, and a longer one is found a little after this time.
+	// Default 30 s. WEFT_PEER_TIMEOUT.
 	PeerTimeout time.Duration
-	// ConnectTimeout bounds the search for an address that answers, and the
-	// time that a caller has to finish its handshake. Default 10 s.
-	// WEFT_CONNECT_TIMEOUT.
+	// ConnectTimeout bounds the search for an address that answers, a dial's wait
+	// for descriptors on either side, and the time that a caller has to finish its
+	// handshake. Default 10 s. Unless it is set, a search in which nothing answers
+	// goes on for PeerTimeout, if that is longer. WEFT_CONNECT_TIMEOUT.
 	ConnectTimeout time.Duration
 	// Linger bounds the time that closing an endpoint spends on delivering.
 	// Default 5 s. WEFT_LINGER.

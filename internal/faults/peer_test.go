@@ -38,7 +38,7 @@ func eachProvider(t *testing.T, test func(*testing.T, fabric.Provider)) {
 const (
 	mib         = 1 << 20
 	peerTimeout = 2 * time.Second
-	lossLimit   = peerTimeout + time.Second
+	lossLimit   = peerTimeout + 2500*time.Millisecond // a probe that follows the peer timeout must go unanswered too
 )
 
 // someSizes covers eager messages and announced ones.

@@ -132,11 +132,8 @@ func TestShortSilenceWithDataInFlight(t *testing.T) {
 }
 
 // The silence covers the moment at which the kernels first probe an idle link.
-// They count whole seconds, so 3 s is the least peer timeout that has a second probe.
 func TestShortSilenceWhileIdle(t *testing.T) {
-	cfg := impatient
-	cfg.Domain.PeerTimeout = 3 * time.Second
-	w := linked(t, cfg)
+	w := linked(t, impatient)
 	if w == nil {
 		return
 	}
@@ -144,7 +141,7 @@ func TestShortSilenceWhileIdle(t *testing.T) {
 	w.silence()
 	time.Sleep(600 * time.Millisecond)
 	w.restore()
-	time.Sleep(cfg.Domain.PeerTimeout)
+	time.Sleep(peerTimeout)
 	require.NoError(t, w.Link(w.peer).Err)
 	w.work(t)
 	require.Zero(t, w.Stats().LinksLost)

@@ -48,7 +48,7 @@ func TestChoiceOfRoutes(t *testing.T) {
 		{both, at(true, shm), []string{"shm s"}, best},
 		{both, at(true, tcpA), []string{"tcp a"}, "shm: the peer does not offer it"},
 		{both, at(false, shm, loopback, tcpB, tcpA), []string{"tcp b", "tcp a"}, "shm: the peer is on another host, or in another network namespace"},
-		{[]Transport{{"shm", errors.New("no room")}, {Name: "tcp"}}, at(true, shm, tcpA), []string{"tcp a"}, "shm: unavailable here: no room"},
+		{[]Transport{{Name: "shm", Err: errors.New("no room")}, {Name: "tcp"}}, at(true, shm, tcpA), []string{"tcp a"}, "shm: unavailable here: no room"},
 		{both, Peer{WellKnown: []netip.AddrPort{netip.MustParseAddrPort("192.0.2.1:7")}}, []string{"shm 192.0.2.1:7", "tcp 192.0.2.1:7"}, best},
 	} {
 		p := NewPlan(c.transports, c.peer, timeout)
