@@ -2,6 +2,7 @@ package sockets
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"net/netip"
@@ -165,10 +166,10 @@ func (l *link) ended(errno unix.Errno) {
 	if errno != 0 {
 		l.cause = errno
 	}
-	switch l.cause { //nolint:errorlint // a bare errno
-	case unix.ETIMEDOUT:
+	switch {
+	case errors.Is(l.cause, unix.ETIMEDOUT):
 		l.cause = l.port.watch.silent()
-	case unix.EHOSTUNREACH, unix.ENETUNREACH: // what the kernel last heard before it gave up
+	case errors.Is(l.cause, unix.EHOSTUNREACH), errors.Is(l.cause, unix.ENETUNREACH): // what the kernel last heard before it gave up
 		l.cause = fmt.Errorf("%w (%w)", l.port.watch.silent(), l.cause)
 	}
 	l.down(cmp.Or(l.cause, io.EOF))

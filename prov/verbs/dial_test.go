@@ -39,7 +39,8 @@ func TestStoppedPeerWithAFullBacklog(t *testing.T) {
 	}
 }
 
-func TestPortDownAtFirstContact(t *testing.T) {
+// The route goes, and not the port: after that, Soft-RoCE's connection manager stays dead.
+func TestNoRouteAtFirstContact(t *testing.T) {
 	if !inGuest() {
 		t.Skip("changes the network, which is safe only under scripts/softroce")
 	}
@@ -50,10 +51,10 @@ func TestPortDownAtFirstContact(t *testing.T) {
 	}
 	isolate(t, func() {
 		a, b := setup{domain: fabric.DomainConfig{Interface: "rxe2"}}.pair(t)
-		shell(t, "ip link set flap down")
+		shell(t, "ip route replace unreachable 198.51.100.1 table local")
 		require.NoError(t, a.Send(nil, fabric.SendOp{To: a.peer}))
 		a.silent(2 * time.Second)
-		shell(t, "ip link set flap up")
+		shell(t, "ip route replace local 198.51.100.1 dev flap table local")
 		require.NoError(t, a.next().Err)
 		require.NoError(t, b.result(b.Recv(nil, fabric.RecvOp{})))
 	})

@@ -1,6 +1,7 @@
 package route
 
 import (
+	"errors"
 	"fmt"
 	"syscall"
 	"testing"
@@ -21,10 +22,10 @@ func play(p *Plan, meets func(addr string, now time.Duration) error) (addr strin
 	for r, ok := p.Current(); ok; r, ok = p.Current() {
 		now += p.Pause(now)
 		limit := p.Start(now)
-		switch err := meets(r.Addr, now); err { //nolint:errorlint // the test's own
-		case nil:
+		switch err := meets(r.Addr, now); {
+		case err == nil:
 			return r.Addr, now
-		case errNoAnswer:
+		case errors.Is(err, errNoAnswer):
 			now += limit
 			p.NoConnection(now, "link")
 		default:
