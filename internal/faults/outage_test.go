@@ -91,8 +91,10 @@ func TestOutageInTheHandshake(t *testing.T) {
 	n := testenv.Open(t, sockets.Provider(), testenv.NodeConfig{})
 	w.filter("tcp flags & (psh | fin) != 0 drop") // so the connection is made, and carries nothing
 	ping := n.StartPing(n.Insert(w.card.Name), 8)
-	time.Sleep(1200 * time.Millisecond)
-	w.restore()
+	time.Sleep(1100 * time.Millisecond)
+	w.there.NFT("delete table inet faults") // the hello is answered by a reset, ahead of the refusal
+	time.Sleep(1100 * time.Millisecond)
+	w.here.NFT("delete table inet faults")
 	require.NoError(t, ping())
 }
 
