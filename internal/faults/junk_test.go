@@ -147,7 +147,7 @@ func TestOpenAndDialWithoutDescriptors(t *testing.T) {
 		}
 		server := openPeer(testenv.Start(t, "peer"), testenv.NodeConfig{}).Name
 		visit := func() error {
-			n, err := testenv.TryOpen(t, p, testenv.NodeConfig{})
+			n, err := testenv.TryOpen(t, p, testenv.NodeConfig{Domain: fabric.DomainConfig{ConnectTimeout: 300 * time.Millisecond}})
 			if err != nil {
 				return err
 			}
