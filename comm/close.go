@@ -23,7 +23,8 @@ const (
 // can still be received. Any other call of theirs that needs this rank fails, with
 // [fabric.ErrPeerLost]. Requests in flight are cancelled, and their buffers are
 // free when Close returns. If a send that was started and not waited for did not
-// succeed, the error matches [fabric.ErrUndelivered].
+// succeed, the error matches [fabric.ErrUndelivered], unless a call has already
+// returned [ErrRevoked].
 //
 // Closing the world closes all the job's communicators, delivers what was sent,
 // and tells the launcher that the process is done. For that it waits for a rank
@@ -80,7 +81,7 @@ func (c *Comm) endMessages() error {
 			}
 		})
 	}
-	if first == nil {
+	if first == nil || c.revocationKnown.Load() {
 		return nil
 	}
 	return &fabric.OpError{Op: "close", Err: fmt.Errorf("%w: dropped %d of the started sends (wait for them before Close), the first %w",
@@ -153,7 +154,9 @@ func (j *job) leave(world *Comm) error {
 	for _, ep := range j.slots.allEndpoints() {
 		errs = append(errs, ep.desk.Close())
 	}
-	errs = append(errs, j.domain.Close())
+	if err := j.domain.Close(); !world.revocationKnown.Load() || !errors.Is(err, fabric.ErrUndelivered) {
+		errs = append(errs, err)
+	}
 	if j.launcher != nil {
 		ctx, cancel := context.WithTimeout(context.Background(), launcherWait)
 		defer cancel()

@@ -83,6 +83,23 @@ func TestCloseReportsSendsThatNobodyTakes(t *testing.T) {
 	require.NoError(t, errors.Join(errs...))
 }
 
+func TestCloseDoesNotRepeatARevocation(t *testing.T) {
+	for _, told := range []bool{false, true} {
+		ctx := patient(t)
+		world, err := Join(ctx)
+		require.NoError(t, err)
+		_, err = StartSend(world, make([]byte, large), 0, 0)
+		require.NoError(t, err)
+		world.group.Revoke(nil) // as another rank's notice would
+		if told {
+			require.ErrorIs(t, Barrier(ctx, world), ErrRevoked)
+			require.NoError(t, world.Close())
+		} else {
+			require.ErrorIs(t, world.Close(), fabric.ErrUndelivered)
+		}
+	}
+}
+
 func TestClosingAnotherCommunicatorWaitsForNobody(t *testing.T) {
 	closed := make(chan struct{})
 	errs := launch(t, Config{CQ: unlocked}, 2, func(ctx context.Context, world *Comm) error {

@@ -27,54 +27,54 @@ var (
 func Func[T Number](f func(a, b T) T) Op { return coll.Func(f) }
 
 // Barrier returns when every rank has entered it. See [coll.Barrier].
-func Barrier(ctx context.Context, c *Comm) error { return coll.Barrier(ctx, c.group) }
+func Barrier(ctx context.Context, c *Comm) error { return c.reported(coll.Barrier(ctx, c.group)) }
 
 // Broadcast copies the root's buf to every other rank's.
 // See [coll.Broadcast].
 func Broadcast[T Number](ctx context.Context, c *Comm, buf []T, root int) error {
-	return coll.Broadcast(ctx, c.group, buf, root)
+	return c.reported(coll.Broadcast(ctx, c.group, buf, root))
 }
 
 // Reduce combines the ranks' src into the root's dst.
 // See [coll.Reduce].
 func Reduce[T Number](ctx context.Context, c *Comm, dst, src []T, op Op, root int) error {
-	return coll.Reduce(ctx, c.group, dst, src, op, root)
+	return c.reported(coll.Reduce(ctx, c.group, dst, src, op, root))
 }
 
 // Allreduce combines the ranks' src into every dst, which may be src.
 // See [coll.Allreduce].
 func Allreduce[T Number](ctx context.Context, c *Comm, dst, src []T, op Op) error {
-	return coll.Allreduce(ctx, c.group, dst, src, op)
+	return c.reported(coll.Allreduce(ctx, c.group, dst, src, op))
 }
 
 // Allgather puts the ranks' src end to end in every dst.
 // See [coll.Allgather].
 func Allgather[T Number](ctx context.Context, c *Comm, dst, src []T) error {
-	return coll.Allgather(ctx, c.group, dst, src)
+	return c.reported(coll.Allgather(ctx, c.group, dst, src))
 }
 
 // Allgatherv is Allgather with a count for each rank.
 // See [coll.Allgatherv].
 func Allgatherv[T Number](ctx context.Context, c *Comm, dst, src []T, counts, offsets []int) error {
-	return coll.Allgatherv(ctx, c.group, dst, src, counts, offsets)
+	return c.reported(coll.Allgatherv(ctx, c.group, dst, src, counts, offsets))
 }
 
 // Gather puts the ranks' src end to end in the root's dst.
 // See [coll.Gather].
 func Gather[T Number](ctx context.Context, c *Comm, dst, src []T, root int) error {
-	return coll.Gather(ctx, c.group, dst, src, root)
+	return c.reported(coll.Gather(ctx, c.group, dst, src, root))
 }
 
 // Scatter deals the root's src out to the ranks' dst.
 // See [coll.Scatter].
 func Scatter[T Number](ctx context.Context, c *Comm, dst, src []T, root int) error {
-	return coll.Scatter(ctx, c.group, dst, src, root)
+	return c.reported(coll.Scatter(ctx, c.group, dst, src, root))
 }
 
 // Alltoall sends block i of src to rank i, and puts that rank's in block i of dst.
 // See [coll.Alltoall].
 func Alltoall[T Number](ctx context.Context, c *Comm, dst, src []T) error {
-	return coll.Alltoall(ctx, c.group, dst, src)
+	return c.reported(coll.Alltoall(ctx, c.group, dst, src))
 }
 
 // StartBarrier is [Barrier] without blocking.

@@ -38,6 +38,8 @@ type Comm struct {
 
 	stopped atomic.Pointer[error] // the revocation or Close that ended all messages
 	closed  atomic.Bool
+	// revocationKnown is set once the program has been told, so Close need not report what was lost.
+	revocationKnown atomic.Bool
 
 	// mu guards all below. Messages do not take it. It may be held in calls to group.
 	mu          sync.Mutex
@@ -136,7 +138,10 @@ func (c *Comm) BarrierOffloaded() bool { return c.group.BarrierOffloaded() }
 
 // Revoke makes the calls that wait on the communicator, and later ones, fail on
 // every rank, with cause in their errors. It does not block.
-func (c *Comm) Revoke(cause error) { c.group.Revoke(cause) }
+func (c *Comm) Revoke(cause error) {
+	c.revocationKnown.Store(true)
+	c.group.Revoke(cause)
+}
 
 func (c *Comm) checkRank(rank int) error {
 	if rank < 0 || rank >= c.Size() {

@@ -52,8 +52,17 @@ func (c *Comm) stop(reason error) {
 // spreadRevocation follows a call that failed.
 func (c *Comm) spreadRevocation(ctx context.Context, err error) {
 	if errors.Is(err, ErrRevoked) {
+		c.revocationKnown.Store(true)
 		c.group.Flush(ctx)
 	}
+}
+
+// reported passes on the result of a collective.
+func (c *Comm) reported(err error) error {
+	if err != nil && errors.Is(err, ErrRevoked) {
+		c.revocationKnown.Store(true)
+	}
+	return err
 }
 
 // noteLoss records a link that went down. That is no failure yet: the rank may

@@ -203,8 +203,9 @@ func (c *Comm) await(ctx context.Context, t *transfer) (Status, error) {
 
 // failure is the error of a send or receive. Others may be waiting for what this
 // rank would have done next, so the loss of its peer revokes the communicator.
+// If this rank is closing, they learn that instead.
 func (c *Comm) failure(t *transfer, err error) error {
-	if errors.Is(err, fabric.ErrPeerLost) && !errors.Is(err, ErrRevoked) {
+	if errors.Is(err, fabric.ErrPeerLost) && !errors.Is(err, ErrRevoked) && !c.closed.Load() {
 		c.group.Revoke(err)
 		err = fmt.Errorf("%w by rank %d: %w", ErrRevoked, c.Rank(), err)
 	}

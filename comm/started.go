@@ -32,7 +32,7 @@ func (c *Comm) startCollective(start func() error) (Request, error) {
 	defer c.mu.Unlock()
 	if err := start(); err != nil {
 		c.recycle(t)
-		return Request{}, err
+		return Request{}, c.reported(err)
 	}
 	t.op = fabric.OpCollective
 	t.uses++
