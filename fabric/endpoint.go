@@ -193,6 +193,7 @@ type Stats struct {
 	Direct                   uint64 // payloads and remote accesses that a transport moved by itself
 	Unexpected               uint64 // messages that came before their receive
 	Discarded                uint64 // messages that a receive with [Discard] dropped
+	Unmatched                uint64 // matches that were undone, by a cancel or because the sender had paused
 	RemoteAccesses           uint64 // reads, writes and atomics accepted for posting
 	Errors                   uint64 // operations that failed
 	Refused                  uint64 // posts refused with ErrAgain

@@ -35,6 +35,7 @@ type link struct {
 	offered  int // the dialer's segment, until it is admitted; or -1
 
 	puller
+	offers   offerTable
 	barriers []*barrier
 	boards   []board
 }
@@ -184,6 +185,7 @@ func (l *link) useRings() {
 		own = 0
 	}
 	l.out, l.in = l.geometry.ring(l.mem, own), l.geometry.ring(l.mem, 1-own)
+	l.offers = offerTable{own: offersIn(l.mem, own), theirs: offersIn(l.mem, 1-own)}
 	l.port.links.add(l, &l.inLinks)
 	l.port.awake.add(l, &l.inAwake)
 	l.heat()
@@ -211,6 +213,14 @@ func (l *link) stop() {
 // Shutdown has nothing to wait for: the peer's own mapping keeps the ring.
 func (l *link) Shutdown() bool { return true }
 
+// Outstanding implements [engine.Tracker]. What is in the ring is on the peer's host.
+func (l *link) Outstanding() int {
+	if !l.dead || l.out.slots == nil {
+		return 0
+	}
+	return l.out.unread()
+}
+
 func (l *link) Close() {
 	l.stop()
 	// This voids the offers, also while a child that is being started shares the socket.
@@ -222,5 +232,5 @@ func (l *link) Close() {
 	for _, b := range l.boards {
 		unmap(b.mem)
 	}
-	l.in, l.out, l.mem, l.boards, l.pulls = ring{}, ring{}, nil, nil, nil
+	l.in, l.out, l.mem, l.boards, l.pulls, l.offers = ring{}, ring{}, nil, nil, nil, offerTable{}
 }

@@ -10,13 +10,11 @@ import (
 	"github.com/weft-fabric/weft/util/engine"
 )
 
-// An offer's key is the address of the buffer. A sender takes an offer back only
-// by closing the link, which shuts its socket before the buffer is returned. So a
-// socket that is still open after the copy shows that the offer stood, and that
-// the process id still meant the sender.
+// Closing a link voids all its offers: it shuts the socket before any buffer is returned.
+// So a socket that is still open after the copy shows that the process id still meant
+// the sender, and that only a revoked offer may have changed.
 
 const (
-	keySize       = 8
 	pullSize      = 16 << 10 // below this the system call never pays
 	pullStep      = 1 << 20  // bytes in one call
 	maxPullPieces = 1024     // the limit of one call
@@ -29,23 +27,24 @@ type puller struct {
 	denied  bool
 }
 
-func (l *link) Offer(pieces [][]byte, key []byte) []byte {
-	if len(pieces) != 1 || len(pieces[0]) < pullSize {
-		return nil
-	}
-	return le.AppendUint64(key, sys.Address(pieces[0]))
-}
-
-func (l *link) Retract([]byte) {}
-
 func (l *link) Start(t *engine.Transfer) {
 	if t.Kind != engine.Pull || len(t.Key) != keySize || t.Len < pullSize || l.denied || l.pid == 0 ||
-		l.wayFor(t.Len) == byRing {
+		!l.offers.theirs.stands(tokenOf(t.Key)) || l.wayFor(t.Len) == byRing {
 		t.Decline()
 		return
 	}
 	l.pulls = append(l.pulls, t)
 	l.need()
+}
+
+// Stop implements [engine.Stopper].
+func (l *link) Stop(t *engine.Transfer) bool {
+	i := slices.Index(l.pulls, t)
+	if i == 0 {
+		l.pulled = 0
+	}
+	l.pulls, l.chooser.left = slices.Delete(l.pulls, i, i+1), 0
+	return true
 }
 
 // gatherPulls lists the next bytes of the first transfers, for one call, and
@@ -86,8 +85,12 @@ func (l *link) pull() {
 	for l.pulled += n; done < len(l.pulls) && l.pulled >= l.pulls[done].Len; done++ {
 		t := l.pulls[done]
 		l.pulled -= t.Len
-		p.pulls++
-		t.Done()
+		if l.offers.theirs.end(tokenOf(t.Key)) {
+			p.pulls++
+			t.Done()
+		} else {
+			t.Decline()
+		}
 	}
 	l.pulls = slices.Delete(l.pulls, 0, done)
 }

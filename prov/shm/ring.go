@@ -25,6 +25,7 @@ const (
 	// A small frame has a slot to itself, with its header packed so that 32 bytes of
 	// payload still fit in the first line: the lower halves of its first and last
 	// words, and then the other two.
+	frameHeader  = 32
 	packedHeader = 24
 	packed       = 1 << 31 // in a slot's head
 	apart        = 128     // between words that different sides write: processors fetch lines in pairs
@@ -84,15 +85,26 @@ type ring struct {
 	consumed     *atomic.Uint64 // slots<<32 | bytes
 	readerAsleep *atomic.Uint64 // set by the reader, and cleared by whoever wakes it
 	writerAsleep *atomic.Uint64 // likewise, for a writer that waits for room
+
+	// The reader's slotPos. The writer looks only once the reader has gone, so the line
+	// stays in the reader's cache, and the store need not be atomic.
+	lastRead *uint32
 }
+
+// The control page has four words for each ring, and then the offers of each side.
+const (
+	ringControl = 4 * apart
+	offersStart = 2 * ringControl
+)
 
 // ring returns direction 0, from the dialer, or 1.
 func (g geometry) ring(mem []byte, direction int) ring {
-	control := direction * 3 * apart
+	control := direction * ringControl
 	own := mem[pageSize+direction*(g.slotBytes()+g.data):]
 	return ring{
 		slots: slotsIn(own)[:g.slots], data: own[g.slotBytes():][:g.data],
 		consumed: word(mem, control), readerAsleep: word(mem, control+apart), writerAsleep: word(mem, control+2*apart),
+		lastRead: plainWord(mem, control+3*apart),
 	}
 }
 
@@ -188,6 +200,19 @@ func (r *ring) warm(n int) { prefetchToWrite(r.room(n)) }
 // back, so it is for when the peer is busy, or awaits an answer that is about to leave.
 func (r *ring) warmSlot() { prefetchToWrite(r.slot().inline[:1]) }
 
+// unread counts the bytes of the stream that a reader which has gone had not taken.
+func (r *ring) unread() (n int) {
+	for back := range min(r.slotPos-*r.lastRead, uint32(len(r.slots))) {
+		head := uint32(r.slots[int(r.slotPos-1-back)&(len(r.slots)-1)].head.Load())
+		if head&packed != 0 {
+			n += frameHeader + int(uint8(head))
+		} else {
+			n += int(head>>8) + int(uint8(head)&^gapFollows)
+		}
+	}
+	return n
+}
+
 // The reader's side.
 
 // nextPacked takes the next record if it is a packed frame, and returns its slot and
@@ -199,6 +224,7 @@ func (r *ring) nextPacked() (s *slot, size int) {
 		return nil, 0
 	}
 	r.slotPos++
+	*r.lastRead = r.slotPos
 	return s, int(n)
 }
 
@@ -216,6 +242,7 @@ func (r *ring) next() (inline, data []byte, err error) {
 		return nil, nil, errScribbled
 	}
 	r.slotPos++
+	*r.lastRead = r.slotPos
 	r.dataPos += roundToLine(dataLen + gap)
 	return s.inline[:inlineLen], data[:dataLen], nil
 }

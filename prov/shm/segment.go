@@ -74,3 +74,12 @@ func word(mem []byte, offset int) *atomic.Uint64 {
 func slotsIn(mem []byte) []slot {
 	return unsafe.Slice((*slot)(unsafe.Pointer(&mem[0])), len(mem)/slotSize)
 }
+
+func plainWord(mem []byte, offset int) *uint32 {
+	return (*uint32)(unsafe.Pointer(&mem[offset : offset+4][0]))
+}
+
+// offersIn returns the offers of the dialer, which is direction 0, or of the acceptor.
+func offersIn(mem []byte, direction int) *offerWords {
+	return (*offerWords)(unsafe.Pointer(&mem[offersStart+direction*maxOffers*8:][:maxOffers*8][0]))
+}

@@ -220,21 +220,6 @@ func (l *link) Send(pieces [][]byte) (n int) {
 	return n
 }
 
-// Shutdown waits for the peer's kernel: closing with unread input resets the
-// connection, and discards what that kernel does not have.
-func (l *link) Shutdown() bool {
-	if !l.shut {
-		l.shut = true
-		_ = unix.Shutdown(l.fd, unix.SHUT_WR) // it fails only if the connection is gone
-	}
-	request := uint(unix.SIOCOUTQ)
-	if l.onThisHost { // where sent is as good as acknowledged, which may be delayed
-		request = unix.SIOCOUTQNSD
-	}
-	left, err := unix.IoctlGetUint32(l.fd, request)
-	return err != nil || left <= 1 // the FIN counts as a byte
-}
-
 func (l *link) Close() {
 	l.stop()
 	// A child between fork and exec shares the socket, and would keep it open.

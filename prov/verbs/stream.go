@@ -120,6 +120,9 @@ func (l *link) retire(n int) {
 // Shutdown waits for the acknowledgements. After one, the bytes are in the peer's memory.
 func (l *link) Shutdown() bool { return l.stream.ring.len() == 0 }
 
+// Outstanding implements [engine.Tracker]. It takes each send that awaits its acknowledgement for a full one.
+func (l *link) Outstanding() int { return l.stream.ring.len() * l.stream.chunk }
+
 func (l *link) received(c *ibv.Completion, buf []byte) {
 	if c.Status() != ibv.Success {
 		l.failWith("a receive", c.Status())

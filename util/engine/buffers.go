@@ -33,16 +33,23 @@ func (b *buffers) dropBuffers() {
 	b.room, b.piece, b.offset = 0, 0, 0
 }
 
-// trim shortens the buffers to n bytes.
-func (b *buffers) trim(n int) {
-	for b.room > n {
-		last := len(b.pieces) - 1
-		cut := min(b.room-n, len(b.pieces[last]))
-		b.room -= cut
-		b.pieces[last] = b.pieces[last][:len(b.pieces[last])-cut]
-		if len(b.pieces[last]) == 0 {
-			b.pieces = b.pieces[:last]
-		}
+// first appends the pieces that hold the first n bytes.
+func (b *buffers) first(to [][]byte, n int) [][]byte {
+	for i := 0; n > 0; i++ {
+		piece := b.pieces[i][:min(n, len(b.pieces[i]))]
+		to, n = append(to, piece), n-len(piece)
+	}
+	return to
+}
+
+// rewind moves the cursor back to the start.
+func (b *buffers) rewind() { b.moved, b.piece, b.offset = 0, 0, 0 }
+
+// copyMoved copies the bytes before the cursor.
+func (b *buffers) copyMoved(to []byte) {
+	to = to[:b.moved]
+	for _, piece := range b.pieces {
+		to = to[copy(to, piece):]
 	}
 }
 

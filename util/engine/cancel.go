@@ -8,8 +8,6 @@ import (
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/container"
 	"github.com/weft-fabric/weft/util/engine/internal/match"
-	"github.com/weft-fabric/weft/util/engine/internal/progress"
-	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 // An opIndex finds the operations of one channel number by their context, and its
@@ -53,15 +51,19 @@ func (s *space) indexAfter(seen [2]match.Place) {
 			if o.index != nil {
 				break
 			}
-			o.ch.ep.searchSteps++
-			o.index, o.plain = new(indexEntry), false
-			o.index.inContext.Owner, o.index.inSender.Owner = o, o
-			s.index.byContext.Add(contextKey{o.ch, o.context}, &o.index.inContext)
-			if o.state == opPosted && o.peer != fabric.AnyPeer {
-				o.index.sender = o.peer
-				s.index.bySender.Add(o.peer, &o.index.inSender)
-			}
+			s.index.add(o)
 		}
+	}
+}
+
+func (x *opIndex) add(o *operation) {
+	o.ch.ep.searchSteps++
+	o.index, o.plain = new(indexEntry), false
+	o.index.inContext.Owner, o.index.inSender.Owner = o, o
+	x.byContext.Add(contextKey{o.ch, o.context}, &o.index.inContext)
+	if o.state == opPosted && o.peer != fabric.AnyPeer {
+		o.index.sender = o.peer
+		x.bySender.Add(o.peer, &o.index.inSender)
 	}
 }
 
@@ -126,7 +128,7 @@ func cancelAll(ops []*operation) {
 	for _, o := range slices.Backward(ops) {
 		switch {
 		case o.state == opFree || o.state == opRetired || o.canceled:
-		case o.state == opPosted:
+		case o.state == opPosted || o.state == opDiscarding:
 			o.withdraw(fabric.ErrCanceled)
 		case o.state == opParked || o.state == opQueued:
 			o.complete(fabric.ErrCanceled)
@@ -134,69 +136,4 @@ func cancelAll(ops []*operation) {
 			o.link.cancel(o)
 		}
 	}
-}
-
-// stallTicks is the number of looks at a cancelled transfer in one peer timeout.
-const stallTicks = 4
-
-// stall watches the operations that were cancelled too late, and breaks the link if
-// they make no progress for the peer timeout.
-type stall struct {
-	activity uint64 // counts steps of payload
-	seen     uint64 // activity at the last tick
-	canceled int
-	ticks    int // without activity
-	timer    *progress.Timer
-}
-
-// cancel starts the clock on an operation that the peer knows of. Only the receiver
-// can take an announced message out of its order, so that is a request.
-func (l *link) cancel(o *operation) {
-	if l.err != nil {
-		return // it ends as soon as the link has closed
-	}
-	if o.state == opAnnounced {
-		l.queueFrame(wire.Withdraw(messageFlags(o.flags&fabric.Untagged), o.flow.number, o.tag, o.id))
-	}
-	o.canceled, o.ticks = true, 0
-	s := &l.stall
-	s.canceled++
-	if s.canceled > 1 {
-		return
-	}
-	if s.timer == nil {
-		s.timer = l.loop.NewTimer(l.checkStall)
-	}
-	s.ticks, s.seen = 0, s.activity
-	s.timer.Reset(l.ep.dom.cfg.PeerTimeout / stallTicks)
-}
-
-func (l *link) cancelEnded() {
-	s := &l.stall
-	s.activity++
-	s.canceled--
-	if s.canceled == 0 {
-		s.timer.Stop()
-	}
-}
-
-func (l *link) checkStall() {
-	s, timeout := &l.stall, l.ep.dom.cfg.PeerTimeout
-	s.ticks++
-	if s.activity != s.seen {
-		s.ticks, s.seen = 0, s.activity
-	}
-	stuck := s.ticks >= stallTicks
-	// Other transfers on the link do nothing for an operation that waits for an answer.
-	for o := range l.active.All() {
-		if o.canceled && (o.state == opAnnounced || o.state == opAwaiting) {
-			o.ticks++
-			stuck = stuck || o.ticks > stallTicks
-		}
-	}
-	if !stuck {
-		s.timer.Reset(timeout / stallTicks)
-		return
-	}
-	l.fail(lost(fmt.Errorf("a cancelled operation stalled for the peer timeout of %v, so the link was broken", timeout)))
 }

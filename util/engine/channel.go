@@ -11,7 +11,14 @@ import (
 	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
-type matchQueue match.Queue[operation, message]
+// A matchQueue is the tagged or the untagged half of a space.
+type matchQueue struct {
+	match.Queue[operation, message]
+	unfilled unfilled
+
+	discards   match.Receives[operation] // see discard.go
+	discarding container.List[operation] // the same
+}
 
 // A space holds the messages and operations of one channel number, open or not.
 type space struct {
@@ -48,6 +55,7 @@ type channel struct {
 	number         uint16
 	closed         bool
 	reportLoss     bool
+	expendable     bool
 
 	wantsRoom bool // an OpReady is due when a receive ends
 	recvs     int  // places in the receive queue that are used
@@ -95,7 +103,7 @@ func (ep *endpoint) OpenChannel(cfg fabric.ChannelConfig) (fabric.Channel, error
 	}
 	ch := &openChannel{channel: channel{
 		loop: ep.loop, ep: ep, space: s, handler: cfg.Handler, number: uint16(cfg.Number), reportLoss: cfg.ReportLoss,
-		recvLimit: ep.cfg.RecvQueue, readyDue: map[fabric.Peer]bool{},
+		expendable: cfg.Expendable, recvLimit: ep.cfg.RecvQueue, readyDue: map[fabric.Peer]bool{},
 	}}
 	s.owner = &ch.channel
 	ep.addChannel(&ch.channel)

@@ -4,17 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/progress"
-	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
-
-// lingerTick is how often a closing link is asked whether it has drained: a
-// medium raises no event for that.
-const lingerTick = time.Millisecond
 
 // A closure is the state of an endpoint's Close.
 type closure struct {
@@ -43,6 +39,7 @@ func (ep *endpoint) close() (first bool, err error) {
 	}
 	defer close(ep.beginClose())
 	regions := ep.revokeAll()
+	ep.stopReceiving()
 	ep.linger(ep.delivered)
 	ep.sayGoodbye()
 	ep.linger(ep.delivered) // a link may have had no room left for it
@@ -53,12 +50,13 @@ func (ep *endpoint) close() (first bool, err error) {
 
 	ep.registering.Lock()
 	ep.portsClosed = true
-	errs := []error{ep.closure.err}
+	var errs []error
 	for _, r := range regions {
 		errs = append(errs, deregister(r.device))
 	}
 	loop.Lock()
 	errs = append(errs, ep.finishClose())
+	errs = append(errs, ep.closure.err)
 	ep.registering.Unlock()
 	loop.FinishHandlers()
 	loop.Unlock()
@@ -73,18 +71,19 @@ func (ep *endpoint) close() (first bool, err error) {
 // beginClose refuses new posts, and gives up receiving.
 func (ep *endpoint) beginClose() chan struct{} {
 	ep.closing = true
-	ep.closure = closure{deadline: ep.loop.Now() + ep.dom.cfg.Linger, finished: make(chan struct{})}
+	ep.closure = closure{deadline: ep.lingerDeadline(), finished: make(chan struct{})}
+	ep.noteUnreadFailures()
 	ep.stopBarriers(fabric.ErrClosed, func(*barrier) bool { return true })
 	var unstarted []*operation
 	for ch := range ep.channels() {
 		ch.closed = true
 		unstarted = append(unstarted, ch.operations(func(o *operation) bool {
-			return o.state == opPosted || o.state == opParked && (o.kind == fabric.OpRecv || o.needsRoom())
+			return o.state == opPosted || o.state == opDiscarding || o.state == opParked && (o.kind == fabric.OpRecv || o.needsRoom())
 		})...)
 	}
 	slices.SortStableFunc(unstarted, byAge)
 	for _, o := range unstarted {
-		if o.state == opPosted {
+		if o.state != opParked {
 			o.withdraw(fabric.ErrClosed)
 		} else {
 			o.complete(fabric.ErrClosed)
@@ -97,6 +96,28 @@ func (ep *endpoint) beginClose() chan struct{} {
 		}
 	}
 	return ep.closure.finished
+}
+
+// stopReceiving settles how much of each peer's stream has arrived. What has come by
+// now is dropped as a message that nobody received would be. What comes later is lost,
+// and its sender learns that from the goodbye.
+func (ep *endpoint) stopReceiving() {
+	ep.takeIn(ep.receivedBytes)
+	for l := range ep.links() {
+		l.delivery.takenIn = l.in.received
+	}
+}
+
+func (ep *endpoint) receivedBytes() (n uint64) {
+	for l := range ep.links() {
+		n += l.in.received
+	}
+	return n
+}
+
+func (ep *endpoint) lingerDeadline() time.Duration {
+	now := ep.loop.Now()
+	return now + min(ep.dom.cfg.Linger, math.MaxInt64-now)
 }
 
 // delivered reports whether the links have been given all that is theirs.
@@ -116,8 +137,10 @@ func (ep *endpoint) delivered() bool {
 func (ep *endpoint) linger(done func() bool) {
 	loop, changes := ep.loop, &ep.closure.changes
 	tick := loop.NewTimer(func() { loop.Increment(changes) })
+	var pause time.Duration
 	for loop.Settle(); !done() && loop.Now() < ep.closure.deadline; {
-		tick.Reset(10 * lingerTick)
+		pause = nextLook(pause)
+		tick.Reset(min(pause, ep.closure.deadline-loop.Now()))
 		if loop.Wait(context.Background(), &changes.Signal, changes, changes.Value+1) != nil {
 			break
 		}
@@ -137,21 +160,18 @@ func (ep *endpoint) lingerOver() error {
 }
 
 func (ep *endpoint) sayGoodbye() {
-	for _, p := range ep.peers {
-		if p != nil && p.link != nil && p.link.up && p.link.err == nil {
-			p.link.queueFrame(wire.Goodbye())
-			p.link.Flush()
-		}
+	for l := range ep.links() {
+		l.sayGoodbye()
+		l.Flush()
 	}
 }
 
 func (ep *endpoint) endLinks() {
-	if ep.pending > 0 {
-		ep.undelivered(ep.lingerOver())
-	}
-	for _, p := range ep.peers {
-		if p != nil && p.link != nil {
-			p.link.end(fabric.ErrClosed)
+	for l := range ep.links() {
+		if l.pending > 0 {
+			l.end(ep.lingerOver())
+		} else {
+			l.end(fabric.ErrClosed)
 		}
 	}
 	ep.dropIncoming()
@@ -174,6 +194,7 @@ func (ep *endpoint) abandon() {
 func (ep *endpoint) finishClose() error {
 	loop := ep.loop
 	ep.abandon() // a watcher may have accepted more while the lock was free
+	ep.noteLosses()
 	ep.stats.Transport = map[string]uint64{}
 	ep.report(ep.stats.Transport)
 	var errs []error

@@ -59,7 +59,8 @@ type Conn struct {
 
 	inConns, inIncoming container.Node[Conn]
 
-	wasAdmitted   bool // so what it drains matters
+	carried       *link // whose last bytes it drains
+	drainTick     time.Duration
 	drainDeadline time.Duration
 	orphans       []*operation // that end when it is closed
 }
@@ -87,9 +88,12 @@ func (c *Conn) Up() {
 
 // Receive takes the next bytes from the peer. It keeps no reference to them.
 func (c *Conn) Receive(data []byte) {
-	if c.state == connAdmitted {
+	switch {
+	case c.state == connAdmitted:
 		c.link.receive(data)
-	} else {
+	case c.carried != nil:
+		c.carried.awaitGoodbye(c, data)
+	default:
 		c.receiveHandshake(data)
 	}
 }
@@ -99,7 +103,7 @@ func (c *Conn) Receive(data []byte) {
 func (c *Conn) ReceiveFrame(first, second, third, fourth uint64, payload []byte) {
 	h := wire.FromWords(first, second, third, fourth, len(payload))
 	if l := c.link; c.state == connAdmitted && l.err == nil && l.in.AtFrame() && h.Kind() == wire.KindEager {
-		l.in.arrivals++
+		l.in.received += uint64(wire.HeaderSize + len(payload))
 		l.onEager(h, payload)
 		return
 	}
@@ -119,7 +123,10 @@ func (c *Conn) Place() []byte {
 }
 
 // Placed says that n bytes, above 0, are in the slice that Place has just returned.
-func (c *Conn) Placed(n int) { c.link.placed(n) }
+func (c *Conn) Placed(n int) {
+	c.link.in.received += uint64(n)
+	c.link.placed(n)
+}
 
 // Writable says that Send may take more, after a short count.
 func (c *Conn) Writable() {
@@ -140,12 +147,12 @@ func (c *Conn) Down(cause error) {
 	switch l := c.link; {
 	case c.state >= connDead:
 	case c.state == connAdmitted:
-		l.via.graceful = false
+		l.via.graceful, l.delivery.down = false, l.delivery.down || l.err == nil
 		l.fail(lost(cause))
 	case c.state != connDraining && l != nil:
 		l.dialFailed(cause)
 	default:
-		c.drop()
+		c.endDrain(lost(cause))
 	}
 }
 
@@ -165,7 +172,7 @@ func (c *Conn) timeout() {
 // admit makes the connection carry l.
 func (c *Conn) admit(l *link) {
 	c.endHandshake()
-	c.link, c.state, c.wasAdmitted = l, connAdmitted, true
+	c.link, c.state = l, connAdmitted
 }
 
 // drop closes the connection soon. It is safe inside an upcall.
@@ -187,7 +194,7 @@ func (c *Conn) drain() {
 	}
 	ep := c.host.ep
 	c.endHandshake()
-	c.state, c.link, c.drainDeadline = connDraining, nil, ep.loop.Now()+ep.dom.cfg.Linger
+	c.state, c.link, c.drainDeadline = connDraining, nil, ep.lingerDeadline()
 	ep.loop.Later(c.checkDrained)
 }
 
@@ -196,19 +203,24 @@ func (c *Conn) checkDrained() {
 	switch {
 	case c.state != connDraining:
 	case len(c.unsent) == 0 && c.wire.Shutdown():
-		c.drop()
+		c.endDrain(nil)
 	case loop.Now() >= c.drainDeadline:
 		c.giveUp()
 	default:
-		c.timer.Reset(lingerTick)
+		c.drainTick = nextLook(c.drainTick)
+		c.timer.Reset(min(c.drainTick, c.drainDeadline-loop.Now()))
 		loop.WakePoller()
 	}
 }
 
 // giveUp closes a connection that may not have drained.
-func (c *Conn) giveUp() {
-	if ep := c.host.ep; c.wasAdmitted && c.state == connDraining {
-		ep.undelivered(ep.lingerOver())
+func (c *Conn) giveUp() { c.endDrain(c.host.ep.lingerOver()) }
+
+// endDrain closes a connection that carries no link. The cause is nil if it has drained.
+func (c *Conn) endDrain(cause error) {
+	if l := c.carried; l != nil {
+		c.carried = nil
+		l.checkDelivery(c.wire, cause)
 	}
 	c.drop()
 }

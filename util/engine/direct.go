@@ -19,10 +19,26 @@ type Offerer interface {
 	Retract(key []byte)
 }
 
+// A Revoker is an [Offerer] that can take an offer back without the peer's help. Over
+// any other, a cancelled send waits for the peer's answer.
+type Revoker interface {
+	// Revoke is Retract for an offer that the peer may be pulling. It returns true if
+	// no pull of it will ever be done, and false if one has been.
+	Revoke(key []byte) bool
+}
+
+// A Stopper is a [Mover] that can give a transfer up. With any other, a cancelled
+// operation waits for its transfer to end.
+type Stopper interface {
+	// Stop ends a transfer with no upcall, and reports whether it could. It cannot if
+	// the buffers are still in use, or if a write or an atomic may have taken effect.
+	Stop(*Transfer) bool
+}
+
 // A Mover is a [Link] that moves data to or from a peer's memory by itself.
 type Mover interface {
 	// Start begins a transfer. It ends by exactly one call of Done, Decline or
-	// Fail, now or in a later poll, or by the link's Close.
+	// Fail, now or in a later poll, or by the link's Close or Stop.
 	Start(*Transfer)
 }
 

@@ -7,8 +7,8 @@
 // domain, [Port] for each endpoint, and [Link] for each connection. A link is a
 // reliable, ordered stream of bytes, which the medium may cut anywhere. These
 // four never gain a method. Anything more is an optional interface: [Admitter],
-// [Framer], [Offerer], [Mover], [Registrar], [BarrierPort] and
-// [Reporter].
+// [Framer], [Tracker], [Offerer], [Revoker], [Mover], [Stopper], [Registrar],
+// [BarrierPort] and [Reporter].
 //
 // # Calls and upcalls
 //
@@ -20,7 +20,7 @@
 // do so only from inside Port.Poll, a [Watcher] or a [Timer], and it may end a
 // transfer from inside Mover.Start too. So a failure that Send finds is kept for
 // the next poll. From inside an upcall the engine may call Send, SendFrame, Admit,
-// Offer, Retract and Start, but never Dial, Shutdown or Close.
+// Outstanding, Offer, Retract, Start and Stop, but never Dial, Shutdown or Close.
 //
 // # Reading the engine
 //

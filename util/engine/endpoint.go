@@ -32,14 +32,18 @@ type endpoint struct {
 	errorLimit int                        // see tooManyErrors
 	stats      fabric.Stats
 	flushes    []*flush
+	reports    map[fabric.Peer]report
+	standIns   container.List[operation]
 	barriers   []*barrier
 
 	// Channels, and the messages that wait in them.
-	spaces     map[uint16]*space
-	open       container.List[channel]
-	budget     credit.Budget
-	claimed    map[fabric.Ticket]*message
-	lastTicket fabric.Ticket
+	spaces       map[uint16]*space
+	open         container.List[channel]
+	budget       credit.Budget
+	claimed      map[fabric.Ticket]*message
+	lastTicket   fabric.Ticket
+	hidden       int // messages: see putback.go
+	putBackBytes int // in those that were put back whole
 
 	// Memory.
 	scope   memory.Scope
@@ -70,7 +74,8 @@ type endpoint struct {
 	registering    sync.RWMutex // held for writing to close the ports
 	portsClosed    bool         // guarded by registering
 
-	searchSteps   int // operations and messages that were indexed, so that tests can bound that
+	searchSteps   int  // operations and messages that were indexed, so that tests can bound that
+	madeMessages  bool // see firstMessages
 	spareMessages container.Pool[message]
 	spareFlushes  container.Pool[flush]
 	spareInjects  [][]inject
@@ -148,7 +153,7 @@ func (ep *endpoint) start(listen netip.AddrPort) (err error) {
 	ep.addChannel(&ep.channel)
 	d.lastScope++
 	ep.scope, ep.errorLimit = d.lastScope, max(sendCQ.size, leastUnhandled)
-	ep.identity.Realm = ep.av.realm
+	ep.identity.Realm, ep.identity.Newest = ep.av.realm, handshake.Newest
 	d.world.random(ep.identity.Instance[:])
 	if err := ep.openPorts(listen); err != nil {
 		_ = ep.closePorts() // the first error says more
@@ -189,7 +194,7 @@ func (ep *endpoint) Stats() fabric.Stats {
 	ep.loop.Lock()
 	defer ep.loop.Unlock()
 	s, stored := ep.stats, ep.budget.Stored()
-	s.QueuedBytes, s.Announcements = stored[credit.Bytes], stored[credit.Slots]
+	s.QueuedBytes, s.Announcements = stored[credit.Bytes]+ep.putBackBytes, stored[credit.Slots]
 	s.Transport = map[string]uint64{}
 	maps.Copy(s.Transport, ep.stats.Transport)
 	if !ep.ended {

@@ -29,6 +29,9 @@ type flow struct {
 	awaited     int  // see awaitedRun
 	toldAwaited bool // the peer may be counting on posted receives
 
+	returned returned                  // see putback.go
+	parts    container.List[operation] // see unfilled.go
+
 	used          int // places in the send queue
 	accesses      int // remote accesses that are past the fences
 	deviceAtomics int // among those
@@ -196,8 +199,9 @@ func fullFlag(full bool) wire.Flags {
 	return 0
 }
 
-// ended is the last step of complete, for a send or a remote access.
-func (f *flow) ended(o *operation, err error) {
+// ended is the last step of complete, for a send or a remote access. Told says that a
+// request has its completion.
+func (f *flow) ended(o *operation, err error, told bool) {
 	l, ep := f.link, f.link.ep
 	if o.kind != fabric.OpSend && o.list != &f.fenced && o.list != &f.parked {
 		f.accesses--
@@ -211,11 +215,11 @@ func (f *flow) ended(o *operation, err error) {
 	if o.hasRoom {
 		f.used--
 	}
-	if err != nil && !o.canceled && o.state != opParked && !errors.Is(err, fabric.ErrCanceled) {
-		ep.undelivered(err)
+	if err != nil && !o.canceled && o.state != opParked && !errors.Is(err, fabric.ErrCanceled) && (!told || ep.closing) {
+		ep.noteFailure(o.ch, l.from, err, o.flags&fabric.Quiet != 0 && o.counter == nil)
 	}
 	f.pending--
-	l.outboundEnded(o.seq, err)
+	l.outboundEnded(o.seq, o.ch.forFlush(err))
 	ep.recycle(o)
 
 	f.roomMade()

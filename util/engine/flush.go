@@ -50,7 +50,7 @@ func (ep *endpoint) flush(ctx context.Context, h fabric.Peer) error {
 	}
 	if pending == 0 {
 		ep.loop.Poll()
-		return nil
+		return ep.takeReport(h, nil)
 	}
 
 	f := ep.spareFlushes.Get()
@@ -62,7 +62,7 @@ func (ep *endpoint) flush(ctx context.Context, h fabric.Peer) error {
 	ep.flushes = append(ep.flushes, f)
 	err := waitFailure(ctx, "flush", ep.loop.Wait(ctx, &f.ends.Signal, &f.ends, uint64(pending)))
 	if err == nil {
-		err = f.err
+		err = ep.takeReport(h, f.err)
 	}
 	*f = flush{}
 	ep.flushes = without(ep.flushes, f)

@@ -26,7 +26,7 @@ func TestFlushWaitsForALinkThatDrains(t *testing.T) {
 		}
 		r.take()
 
-		r.port.pause = func() { p.w.step(true); net.now += lingerTick }
+		r.port.pause = func() { p.w.step(true); net.now += lastLook }
 		require.ErrorIs(t, r.ep.Flush(context.Background(), h), fabric.ErrPeerLost)
 		require.Empty(t, r.ep.liveOperations())
 		require.NoError(t, r.ep.Flush(context.Background(), h))

@@ -126,7 +126,7 @@ func (c *Conn) onWelcome() error {
 	}
 	l := c.link
 	l.setup.reason = l.setup.dialing.plan.Explain()
-	l.establish(c, c.dialer.Terms())
+	l.establish(c, c.dialer.Version(), c.dialer.Terms())
 	l.loop.Later(l.retryPendingConn)
 	return nil
 }
@@ -238,7 +238,7 @@ func (c *Conn) welcome(p *peer, applicant *handshake.Applicant) {
 	}
 	l.setup.reason = "the peer dialed, and this was the first transport that worked for it"
 	c.sendHandshake(handshake.Welcome(ep.nextTerms()))
-	l.establish(c, applicant.Terms)
+	l.establish(c, applicant.Version, applicant.Terms)
 	if len(c.unsent) > 0 {
 		l.block() // until Writable has sent the rest of the welcome
 	}
@@ -272,7 +272,7 @@ func (l *link) retryPendingConn() {
 }
 
 // deliveryCount changes for as long as the peer's bytes are still coming.
-func (l *link) deliveryCount() uint64 { return l.stall.activity + l.in.arrivals }
+func (l *link) deliveryCount() uint64 { return l.activity + l.in.received }
 
 // breakOldLink ends the link that c waits for, unless that is still delivering.
 func (c *Conn) breakOldLink() {

@@ -101,9 +101,9 @@ func TestReplayedHandshakeIsRefused(t *testing.T) {
 }
 
 func TestVersionMismatchIsNamed(t *testing.T) {
-	const named = "protocol version 2, and this side 1"
+	const named = "protocol version 3, and this side 1 to 2"
 	r := plainRig(t, newSimNet(1))
-	future := unhex("57454654 02 01 0000")
+	future := unhex("57454654 03 01 0000")
 
 	p := r.dialIn()
 	p.write(future)

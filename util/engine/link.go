@@ -34,6 +34,7 @@ type link struct {
 	up   bool        // it has been admitted, and may have failed since
 	err  error
 
+	version    handshake.Version
 	recent     *flow          // the last that was used
 	flows      []*flow        // by number
 	eagerLimit int            // -1 unless it works
@@ -45,7 +46,9 @@ type link struct {
 	in       input
 	active   container.List[operation] // those that wait for the peer or the transport
 	accesses accesses
-	stall    stall
+	activity uint64 // counts steps of payload
+	cancels  cancels
+	delivery delivery
 
 	conn  *Conn // the one that is admitted, or being dialed
 	setup linkSetup
@@ -57,6 +60,7 @@ type carrier struct {
 	framer  Framer
 	offerer Offerer
 	mover   Mover
+	tracker Tracker
 
 	raisedLimit, awaitedLimit int // see Traits.EagerLimit; never below the link's own
 
@@ -102,14 +106,15 @@ func (l *link) otherFlow(number uint16) *flow {
 }
 
 // establish gives the link its admitted connection.
-func (l *link) establish(c *Conn, t handshake.Terms) {
+func (l *link) establish(c *Conn, v handshake.Version, t handshake.Terms) {
 	ep, traits := l.ep, c.host.traits
 	l.finishSetup(c, t)
-	l.conn, l.up, l.peer.lost = c, true, nil
+	l.conn, l.up, l.version, l.peer.lost = c, true, v, nil
 	l.via = carrier{Link: c.wire}
 	l.via.framer, _ = c.wire.(Framer)
 	l.via.offerer, _ = c.wire.(Offerer)
 	l.via.mover, _ = c.wire.(Mover)
+	l.via.tracker, _ = c.wire.(Tracker)
 	l.granted = credit.Amounts{credit.Bytes: int(t.Window), credit.Slots: int(t.Depth)}
 	l.eagerLimit = min(ep.cfg.EagerLimit, credit.LargestEager(int(t.Window)))
 	l.via.raisedLimit, l.via.awaitedLimit = l.eagerLimit, l.eagerLimit
@@ -176,6 +181,9 @@ func (l *link) fail(err error) {
 // end is fail by this side's choice: what has been sent still arrives.
 func (l *link) end(err error) {
 	if l.err == nil {
+		if !l.ep.closing { // Close has said it already
+			l.sayGoodbye()
+		}
 		l.Flush()
 		l.via.graceful = l.up
 		l.fail(err)
@@ -185,7 +193,6 @@ func (l *link) end(err error) {
 // teardown costs as much as the link had, however many other links there are.
 func (l *link) teardown() {
 	ep, p := l.ep, l.peer
-	l.stall.timer.Stop()
 	l.cancelSetup()
 	ep.stopBarriers(l.err, func(b *barrier) bool { return slices.Contains(b.links, l) })
 	if l.up {
@@ -194,20 +201,25 @@ func (l *link) teardown() {
 	}
 	ep.log.Info("link down", "peer", p.handle, "link", l.describe(), "error", l.err)
 
+	l.endDelivery()
 	ops := l.closeConn(l.operations())
 	l.failInjects()
 	for _, o := range ops {
 		o.abort()
 	}
 	l.loop.Buffers.Put(l.in.pooled)
-	l.in = input{announced: l.in.announced}
-	l.out.Buffer, l.out.injects, l.out.counted, l.conn, l.via = sendbuf.Buffer{}, nil, 0, nil, carrier{label: l.via.label}
+	l.in = input{Decoder: l.in.Decoder, announced: l.in.announced}
+	l.out.Buffer, l.out.injects, l.out.counted, l.conn, l.via = sendbuf.Buffer{}, nil, 0, nil, carrier{label: l.via.label, graceful: l.via.graceful}
 
 	for _, f := range l.flows {
 		f.to = fabric.AnyPeer
 		f.account.Abandon()
+		f.hideLater()
 	}
 	l.dropAnnouncements()
+	for _, f := range l.flows {
+		f.matchHidden()
+	}
 	for _, o := range ep.receivesFrom(l.from) {
 		o.useLink(l)
 		o.withdraw(l.err)
@@ -220,7 +232,7 @@ func (l *link) teardown() {
 
 // operations returns all that the link has, in the order of posting.
 func (l *link) operations() (ops []*operation) {
-	lists := []*container.List[operation]{&l.out.leaving, &l.out.bulk, &l.active, &l.accesses.queue}
+	lists := []*container.List[operation]{&l.out.leaving, &l.out.bulk, &l.delivery.confirming, &l.active, &l.accesses.queue}
 	for _, f := range l.flows {
 		lists = append(lists, &f.queue, &f.fenced, &f.parked)
 	}
@@ -237,6 +249,7 @@ func (l *link) closeConn(ops []*operation) []*operation {
 	switch c := l.conn; {
 	case c == nil:
 	case !l.via.graceful:
+		l.checkDelivery(c.wire, l.err)
 		c.close()
 	default:
 		ops = slices.DeleteFunc(ops, func(o *operation) bool {
@@ -249,6 +262,7 @@ func (l *link) closeConn(ops []*operation) []*operation {
 			}
 			return direct
 		})
+		c.carried = l
 		c.drain()
 	}
 	return ops

@@ -25,7 +25,7 @@ func checkMulti(buf []byte, r *fabric.RecvOp) error {
 func (ep *endpoint) postMulti(q *matchQueue, o *operation) {
 	pattern := o.pattern()
 	o.state, o.place = opPosted, q.Receives.Post(pattern, o)
-	for m := q.Messages.Find(pattern); m != nil; m = q.Messages.Find(pattern) {
+	for m := q.find(pattern); m != nil; m = q.find(pattern) {
 		part := o.lend(m.size)
 		if part == nil {
 			return
@@ -67,6 +67,7 @@ func (o *operation) lend(size int) *operation {
 	size = min(size, free)
 	part := o.ch.newOperation(fabric.OpRecv, o.peer, o.context, fabric.Untagged)
 	part.more().parent, part.extra.offset = o, uint64(o.moved)
+	part.place, part.ignore = o.place, 0
 	part.setBuffer(o.pieces[0][o.moved:][:size])
 	o.extra.parts++
 	// An empty message takes room too, so that a buffer bounds its completions.

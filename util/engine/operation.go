@@ -17,7 +17,7 @@ import (
 //
 //	  send               remote access           receive           a peer's access
 //
-//	 parked                 parked               parked
+//	 parked                 parked               parked -> discarding
 //	   |                      |                    |
 //	 queued                 queued               posted -> retired     arriving
 //	   |  \               /   |    \               |      (Multi)         |
@@ -26,29 +26,36 @@ import (
 //	   |  streaming      |    |  leaving  arriving | moving           streaming
 //	   |  /              | fetching |              |   /                  |
 //	 leaving              \        /            fetching               leaving
-//	   |                   awaiting
-//	awaiting
+//	   |    \              awaiting                |
+//	awaiting confirming                          held (Multi)
+//
+// Only a message that is put back goes up again, from any state after its match: its
+// receive to posted, and its send to announced. See putback.go.
 type opState uint8
 
 const (
-	opFree      opState = iota
-	opParked            // waits for room, or behind one that does: see fabric.Detach
-	opQueued            // waits for a link, a fence or credit; the peer knows nothing of it
-	opPosted            // a receive in a match queue
-	opRetired           // a Multi buffer that is out of matching, and still being filled
-	opMatched           // a receive that has just been given its message
-	opAnnounced         // a send that awaits the peer's match
-	opStreaming         // has payload left to put in the output
-	opLeaving           // all in the output, and waits for the transport to take it
-	opAwaiting          // sent, and waits for the peer's done frame
-	opFetching          // waits for data frames
-	opArriving          // an eager payload or a peer's write is on its way in
-	opMoving            // the transport has it, as a Transfer
-	opNoticing          // a peer's write whose completion has no room yet
+	opFree       opState = iota
+	opParked             // waits for room, or behind one that does: see fabric.Detach
+	opQueued             // waits for a link, a fence or credit; the peer knows nothing of it
+	opPosted             // a receive in a match queue
+	opRetired            // a Multi buffer that is out of matching, and still being filled
+	opMatched            // a receive that has just been given its message
+	opAnnounced          // a send that awaits the peer's match
+	opStreaming          // has payload left to put in the output
+	opLeaving            // all in the output, and waits for the transport to take it
+	opAwaiting           // sent, and waits for the peer's done frame
+	opFetching           // waits for data frames
+	opArriving           // an eager payload or a peer's write is on its way in
+	opMoving             // the transport has it, as a Transfer
+	opNoticing           // a peer's write whose completion has no room yet
+	opConfirming         // a Transmitted send that has not reached the peer's host
+	opHeld               // a whole part of a Multi buffer, behind one that is not
+	opDiscarding         // a receive with Discard
+	opStandIn            // see standin.go
 )
 
-// An operation is one post from its start to its end or, if ch is nil, a peer's
-// remote access that is being served.
+// An operation is one post from its start to its end or, if ch is nil, a stand-in
+// or a peer's remote access that is being served.
 type operation struct {
 	state   opState
 	kind    fabric.Op
@@ -63,12 +70,13 @@ type operation struct {
 	peer      fabric.Peer // whom it names and, once a receive has matched, who sent
 	tag       uint64
 	place     match.Place
+	ignore    uint64
 	buffers
 
-	inRequest         container.Node[operation]
-	seq, ignore, data uint64
-	size              int // the length of the message
-	hasData           bool
+	inRequest container.Node[operation]
+	seq, data uint64
+	size      int // the length of the message
+	hasData   bool
 
 	counter counter
 	link    *link                      // set for all but a posted receive
@@ -80,13 +88,15 @@ type operation struct {
 	id      uint64           // by which the peer names it, or 0
 	remote  uint64           // the peer's id for its own side
 
-	canceled bool  // too late, so the link's stall timer watches it
-	ticks    uint8 // of that timer since then
-	awaited  bool  // it was posted when its message was announced
+	canceled bool // too late to end at once: see abandon.go
+	awaited  bool // it was posted when its message was announced
+	kept     bool // the sender keeps the message until the receiver says done
 	hasExtra bool
 	extra    *extra // kept for the next use of the record
 
 	inList, inOwner container.Node[operation]
+
+	match matched // from bind on
 }
 
 // extra holds what a message in frames never needs.
@@ -94,6 +104,7 @@ type extra struct {
 	owned []byte // from the pool: the copy of an inject, or the payload of an atomic
 
 	transfer Transfer
+	local    [][]byte // of a pull; kept for the next use
 	keyBuf   [MaxKey]byte
 	offer    []byte // the key of an offer that stands
 	handle   fabric.HandleParts
@@ -101,6 +112,8 @@ type extra struct {
 	opened   bool   // a write's first frame has been queued
 
 	served
+	cancellation
+	standIn
 
 	parent  *operation // the Multi buffer that this receive is part of
 	parts   int        // that have not ended
@@ -148,6 +161,7 @@ func (ch *channel) newOperation(kind fabric.Op, peer fabric.Peer, context uint64
 func makeOperation() *operation {
 	o := new(operation)
 	o.inList.Owner, o.inOwner.Owner, o.inRequest.Owner = o, o, o
+	o.match.inUnfilled.Owner, o.match.inParts.Owner = o, o
 	o.pieces = o.only[:]
 	return o
 }
@@ -194,7 +208,10 @@ func (o *operation) leaveLists() {
 
 // owner is the list that has the operation in all states but opPosted.
 func (o *operation) owner() *container.List[operation] {
-	if o.ch == nil {
+	switch {
+	case o.state == opStandIn:
+		return &o.link.ep.standIns
+	case o.ch == nil:
 		return &o.link.ep.served
 	}
 	return &o.ch.space.underway
@@ -211,6 +228,13 @@ func (o *operation) wireID() uint64 {
 // complete ends an operation of the caller's. The completion goes to its request, or
 // else to its counter and to the CQ or the handler.
 func (o *operation) complete(err error) {
+	if o.state == opStandIn {
+		o.endStandIn(err)
+		return
+	}
+	if o.match.unsettled() && !o.settle(err) {
+		return
+	}
 	ch, q := o.ch, o.ch.recvCQ
 	ch.loop.AssertLocked()
 	switch {
@@ -246,10 +270,11 @@ func (o *operation) complete(err error) {
 		o.endRecv()
 		return
 	}
-	if o.request != nil {
+	told := o.request != nil
+	if told {
 		o.request.remove(o)
 	}
-	o.flow.ended(o, err)
+	o.flow.ended(o, err, told)
 }
 
 func (o *operation) takesWhole(size int) bool { return o.plain && size <= o.room }
@@ -316,6 +341,10 @@ func (o *operation) failure(err error) error {
 // abort ends any operation whose link is down.
 func (o *operation) abort() {
 	switch {
+	case o.state == opHeld:
+		o.complete(nil)
+	case o.state == opStandIn:
+		o.endStandIn(o.link.err)
 	case o.ch == nil:
 		o.link.finishServing(o)
 	case o.flags&fabric.Detach != 0 && o.request != nil:
@@ -339,14 +368,16 @@ func (ep *endpoint) reset(o *operation) {
 		o.leaveLists()
 	}
 	if o.canceled {
-		o.link.cancelEnded()
+		o.link.cancelEnded(o)
 	}
 	if o.id != 0 {
 		ep.ids.Remove(o.id)
 	}
 	if o.hasExtra {
 		ep.loop.Buffers.Put(o.extra.owned)
-		*o.extra = extra{}
+		clear(o.extra.local)
+		*o.extra = extra{local: o.extra.local[:0]}
 	}
-	o.counter, o.link, o.flow, o.id, o.want, o.canceled, o.awaited, o.hasExtra = nil, nil, nil, 0, 0, false, false, false
+	o.match.flow = nil
+	o.counter, o.link, o.flow, o.id, o.want, o.kept, o.awaited, o.hasExtra = nil, nil, nil, 0, 0, false, false, false
 }

@@ -26,6 +26,7 @@ type output struct {
 	joinLimit     int  // a lone payload up to this size is joined to its header
 	batch         int  // see Traits
 	burst         sendbuf.Burst
+	promised      sendbuf.Position // the end of the last message that has succeeded
 
 	injects []inject                  // by their ends
 	counted int                       // those before this are among the link's pending
@@ -97,11 +98,11 @@ func (l *link) failInjects() {
 	for _, i := range l.out.injects {
 		err := &fabric.OpError{Op: fabric.OpSend.String(), Peer: l.from, Addr: l.describe(), Err: l.err}
 		ep.stats.Errors++
-		ep.undelivered(err)
+		ep.noteFailure(i.ch, l.from, err, true)
 		i.ch.raise(i.ch.sendCQ, fabric.Completion{
 			Op: fabric.OpSend, Context: i.context, Peer: l.from, Tag: i.tag, Data: i.data, Size: i.size, Err: err,
 		})
-		l.outboundEnded(i.seq, err)
+		l.outboundEnded(i.seq, i.ch.forFlush(err))
 	}
 }
 
@@ -167,7 +168,7 @@ func (l *link) queueBatch() {
 	for o := out.bulk.First(); o != nil && out.Len() < out.batch; o = out.bulk.First() {
 		n := min(o.want-o.moved, out.batch, maxData)
 		h := wire.Data(0, n, o.remote)
-		if o.flags&fabric.Delivered != 0 {
+		if o.awaitsDone() {
 			h = wire.Data(wire.Ack, n, o.remote)
 		}
 		if o.kind == fabric.OpWrite {
@@ -177,11 +178,11 @@ func (l *link) queueBatch() {
 				l.queueAccess(wire.KindWrite, o)
 			}
 		}
-		if n > 0 {
+		if n > 0 || o.kind == fabric.OpSend {
 			h.Put(out.Reserve(wire.HeaderSize))
 			l.queuePayload(o, n)
 		}
-		l.stall.activity++
+		l.activity++
 		if o.moved == o.want {
 			l.awaitSent(o)
 		}
@@ -241,6 +242,11 @@ func (l *link) endSent() {
 	for sent > 0 && !out.Sent(out.injects[sent-1].end) {
 		sent--
 	}
+	for _, i := range slices.Backward(out.injects[:sent]) {
+		if out.promise(i.ch, i.end) {
+			break
+		}
+	}
 	for _, i := range out.injects[:min(sent, out.counted)] {
 		out.counted--
 		l.outboundEnded(i.seq, nil)
@@ -251,9 +257,12 @@ func (l *link) endSent() {
 		switch {
 		case o.ch == nil:
 			l.finishServing(o)
-		case o.kind == fabric.OpWrite || o.flags&fabric.Delivered != 0:
+		case o.kind == fabric.OpWrite || o.awaitsDone():
 			o.enter(&l.active, opAwaiting)
+		case o.flags&fabric.Transmitted != 0:
+			l.awaitHost(o)
 		default:
+			out.promise(o.ch, o.end)
 			o.complete(nil)
 		}
 	}

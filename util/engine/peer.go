@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"fmt"
+	"iter"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/address"
@@ -64,7 +65,23 @@ func (ep *endpoint) addPeer(h fabric.Peer) *peer {
 // reclaim forgets a stranger that has no link and nothing queued.
 func (ep *endpoint) reclaim(p *peer) {
 	if p.link == nil && p.messages.Empty() && ep.knownPeer(p.handle) == p && ep.av.table.ReleaseStranger(p.handle) {
-		ep.peers[address.Slot(p.handle)] = nil
+		ep.forget(p)
+	}
+}
+
+func (ep *endpoint) forget(p *peer) {
+	ep.peers[address.Slot(p.handle)] = nil
+	ep.mergeReport(p.handle)
+}
+
+// links returns the peers' links, up or not.
+func (ep *endpoint) links() iter.Seq[*link] {
+	return func(yield func(*link) bool) {
+		for _, p := range ep.peers {
+			if p != nil && p.link != nil && !yield(p.link) {
+				return
+			}
+		}
 	}
 }
 
@@ -81,7 +98,7 @@ func (ep *endpoint) removePeer(h fabric.Peer) {
 		loop.Settle()
 	}
 	ep.dropFrom(p)
-	ep.peers[address.Slot(h)] = nil
+	ep.forget(p)
 }
 
 func (ep *endpoint) Disconnect(h fabric.Peer) error {
@@ -89,7 +106,9 @@ func (ep *endpoint) Disconnect(h fabric.Peer) error {
 	defer ep.loop.Unlock()
 	p, err := ep.visit("disconnect", h)
 	if p != nil && p.link != nil {
-		p.link.end(lost(errors.New("this side disconnected")))
+		l := p.link
+		ep.takeIn(func() uint64 { return l.in.received }) // its sender may have left in the belief that it arrived
+		l.end(lost(errors.New("this side disconnected")))
 	}
 	return err
 }

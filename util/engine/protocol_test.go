@@ -41,6 +41,7 @@ const (
 func fixedRig(t *testing.T, ec fabric.EndpointConfig, fill byte) *rig {
 	r := newRig(t, newSimNet(1), fabric.DomainConfig{}, ec)
 	r.ep.identity.Instance, r.ep.identity.Realm = handshake.Instance(bytes.Repeat([]byte{fill + 1}, 16)), [16]byte(bytes.Repeat([]byte{fill + 3}, 16))
+	r.ep.identity.Newest = handshake.Version1
 	r.ep.dom.world.random = func(b []byte) { copy(b, bytes.Repeat([]byte{fill + 2}, len(b))) }
 	return r
 }
@@ -257,7 +258,7 @@ func TestVersion1Target(t *testing.T) {
 
 func TestVersion1Goodbye(t *testing.T) {
 	r, p, _ := framesRig(t, fabric.DomainConfig{})
-	r.port.pause = func() { p.w.step(true); r.net.now += lingerTick }
+	r.port.pause = func() { p.w.step(true); r.net.now += lastLook }
 	require.NoError(t, r.ep.Close())
 	p.expect("0d 00 0000 00000000" + w0 + w0 + w0)
 }

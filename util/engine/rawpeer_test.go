@@ -129,7 +129,7 @@ func (p *rawPeer) write(pieces ...[]byte) {
 func (p *rawPeer) read() []byte {
 	p.rig.run()
 	b := slices.Concat(p.w.arrived, p.w.flight)
-	p.w.arrived, p.w.flight = nil, nil
+	p.w.arrived, p.w.flight, p.w.landed, p.w.read = nil, nil, p.w.given, p.w.given
 	return b
 }
 

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/weft-fabric/weft/fabric"
@@ -15,7 +16,7 @@ import (
 // takes frames from a link. Whichever of the two comes later finds the other in
 // the channel's match queue.
 
-const recvFlags = postFlags | fabric.Untagged | fabric.Multi
+const recvFlags = postFlags | fabric.Untagged | fabric.Multi | fabric.Discard
 
 // Recv is written twice, since a promoted method would copy the RecvOp once more.
 
@@ -45,7 +46,7 @@ func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
 	if posted {
 		o.place = q.Receives.AddIntoRoom(p, o)
 	}
-	o.ch, o.only[0], o.room, o.context, o.peer, o.tag = ch, buf, len(buf), context, p.From, p.Tag
+	o.ch, o.only[0], o.room, o.context, o.peer, o.tag, o.ignore = ch, buf, len(buf), context, p.From, p.Tag, p.Ignore
 	o.state, o.kind, o.hasRoom, o.plain, o.flags = opPosted, fabric.OpRecv, true, true, 0
 	if hasRoom {
 		ch.recvs++
@@ -54,7 +55,6 @@ func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
 		r.Request.(*request).add(o)
 	}
 	if !posted {
-		o.ignore = p.Ignore
 		q.matchOrPost(o)
 	}
 	loop.Unlock()
@@ -63,7 +63,8 @@ func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
 
 // matchOrPost gives a receive the oldest message that waits for it, or posts it.
 func (q *matchQueue) matchOrPost(o *operation) {
-	if m := q.Messages.Find(o.pattern()); m != nil {
+	if m := q.find(o.pattern()); m != nil {
+		o.place = q.Receives.Reserve()
 		o.ch.ep.deliver(m, o)
 	} else {
 		o.state = opPosted
@@ -109,7 +110,7 @@ func (ch *channel) checkRecv(buf []byte, r *fabric.RecvOp) error {
 		err = ch.checkPattern(r)
 	}
 	if err == nil {
-		err = checkMulti(buf, r)
+		err = cmp.Or(checkMulti(buf, r), checkDiscard(buf, r))
 	}
 	if m := ch.ep.claimed[r.Claimed]; err == nil && r.Claimed != 0 && (m == nil || m.flow.number != ch.number) {
 		err = fmt.Errorf("%w: the ticket is unknown on this channel, or was used", fabric.ErrNotFound)
@@ -134,9 +135,12 @@ func (o *operation) pattern() match.Pattern {
 func (ch *channel) startRecv(o *operation) {
 	o.takeRoom(&ch.recvs)
 	ep, q := ch.ep, ch.space.queue(o.flags&fabric.Untagged != 0)
-	if o.flags&fabric.Multi != 0 {
+	switch {
+	case o.flags&fabric.Multi != 0:
 		ep.postMulti(q, o)
-	} else {
+	case o.flags&fabric.Discard != 0:
+		q.startDiscarding(o)
+	default:
 		q.matchOrPost(o)
 	}
 	if o.state != opPosted || o.peer == fabric.AnyPeer {
@@ -160,14 +164,19 @@ func (o *operation) withdraw(err error) {
 }
 
 func (o *operation) unpost() {
-	o.ch.space.queue(o.flags&fabric.Untagged != 0).Receives.Remove(o.place)
+	if q := o.ch.space.queue(o.flags&fabric.Untagged != 0); o.state == opDiscarding {
+		q.discards.Remove(o.place)
+	} else {
+		q.Receives.Remove(o.place)
+	}
 	o.unindex()
 }
 
 // input is where a link stands in its peer's stream of frames.
 type input struct {
 	wire.Decoder
-	arrivals uint64 // counts calls of receive
+	received uint64 // bytes
+	messages uint64 // numbers those that are stored or bound
 
 	// Where the payload that is arriving goes: to an operation's buffers, or else
 	// to one from the pool. The bytes after the first keep are dropped.
@@ -182,7 +191,7 @@ type input struct {
 // receive takes the next bytes of the stream.
 func (l *link) receive(data []byte) {
 	l.loop.AssertLocked()
-	l.in.arrivals++
+	l.in.received += uint64(len(data))
 	for l.err == nil && len(data) > 0 {
 		if !l.in.AtHeader(data) {
 			data = l.onPiece(data)
@@ -201,7 +210,7 @@ func (l *link) receive(data []byte) {
 func (l *link) onEager(h wire.Header, data []byte) (used int) {
 	f, ch := l.recent, &l.ep.channel
 	q, count := &f.space.tagged.Receives, 0
-	if f.number == 0 && ch.recvCQ.unwatched() && !ch.wantsRoom && ch.parked.Empty() {
+	if f.number == 0 && ch.recvCQ.unwatched() && !ch.wantsRoom && ch.parked.Empty() && f.settled(&f.space.tagged) {
 		for start, done := 0, &ch.recvCQ.done; !done.Full(); start = used + wire.HeaderSize {
 			size, cost := h.Length(), credit.Cost(h.Length())
 			if !h.IsPlainEager() || size > len(data)-start || f.account.DueAfter(cost) || !q.InOrder(h.Tag(), l.from) {
@@ -237,7 +246,7 @@ func (l *link) onEager(h wire.Header, data []byte) (used int) {
 
 func (l *link) matchAndReceive(h wire.Header, payload []byte) {
 	f, o := l.matchEager(h)
-	if o != nil && o.takesWhole(len(payload)) {
+	if o != nil && o.takesWhole(len(payload)) && f.space.tagged.unfilled.Empty() {
 		o.completeWith(h, l.from, payload)
 		f.eagerEnded(h, wire.OK)
 	} else {
@@ -317,7 +326,11 @@ func (l *link) onControl(h wire.Header, body []byte) {
 	case wire.KindAtomic:
 		l.onAtomic(h, body)
 	case wire.KindGoodbye:
-		l.fail(lost(fabric.ErrPeerClosed))
+		l.onGoodbye(h)
+	case wire.KindAbort:
+		l.onAbort(h)
+	case wire.KindPutBack:
+		l.onPutBack(h)
 	default:
 		l.violate("an unknown kind of frame")
 	}
@@ -325,18 +338,42 @@ func (l *link) onControl(h wire.Header, body []byte) {
 
 // takeReceive removes and returns the receive that a message goes to, or nil.
 func (f *flow) takeReceive(h wire.Header, size int) *operation {
-	if h.Has(wire.Untagged) {
+	switch {
+	case !f.returned.hidden.Empty() && f.mustHide(h):
+		return nil
+	case h.Has(wire.Untagged):
 		return f.takeUntagged(h.Tag(), size)
 	}
 	return f.space.tagged.Receives.Take(h.Tag(), f.link.from)
 }
 
-// bind gives a receive the description of its message, and the link that brings it.
-func (o *operation) bind(h wire.Header, l *link, size int) {
+// An envelope is all that is known of a message, but its payload.
+type envelope struct {
+	flow     *flow
+	header   wire.Header // of an eager or an announce frame
+	size     int
+	number   uint64 // orders those of one link
+	putBacks uint8  // see putback.go
+}
+
+func (f *flow) envelope(h wire.Header, size int) envelope {
+	f.link.in.messages++
+	return envelope{flow: f, header: h, size: size, number: f.link.in.messages}
+}
+
+func (e *envelope) matchQueue() *matchQueue { return e.flow.space.queue(e.header.Has(wire.Untagged)) }
+
+// bind gives a receive its message.
+func (o *operation) bind(e envelope, claimed bool) {
+	h, l := e.header, e.flow.link
 	o.unindex()
-	o.state, o.peer, o.tag, o.data, o.size, o.hasData = opMatched, l.from, h.Tag(), h.Data(), size, h.Has(wire.WithData)
+	o.match.envelope, o.match.wanted, o.match.claimed, o.match.aborted = e, o.pattern(), claimed, false
+	o.state, o.peer, o.tag, o.data, o.size, o.hasData = opMatched, l.from, h.Tag(), h.Data(), e.size, h.Has(wire.WithData)
 	o.useLink(l)
 	o.moved = 0
+	if !claimed {
+		e.matchQueue().noteMatch(o)
+	}
 }
 
 // The rest is for a payload that one copy cannot put in its place: it has no
@@ -355,7 +392,7 @@ func (f *flow) receiveInSteps(h wire.Header, o *operation, payload []byte) {
 func (f *flow) expectEager(h wire.Header, o *operation) {
 	l, size := f.link, h.Length()
 	if o != nil {
-		o.bind(h, l, size)
+		o.bind(f.envelope(h, size), false)
 		o.enter(&l.active, opArriving)
 	}
 	switch {
@@ -406,7 +443,7 @@ func (in *input) place() []byte {
 func (l *link) placed(n int) {
 	if l.in.op != nil {
 		l.in.op.advance(n)
-		l.stall.activity++
+		l.activity++
 	}
 	l.in.keep -= n
 	if l.in.Consume(n) {

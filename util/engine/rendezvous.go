@@ -5,6 +5,7 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/credit"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
@@ -96,7 +97,7 @@ func (l *link) onAnnounce(h wire.Header, body []byte) {
 		return
 	}
 	if o := f.takeReceive(h, size); o != nil {
-		o.bind(h, l, size)
+		o.bind(f.envelope(h, size), false)
 		o.awaited = size > l.via.raisedLimit && size <= l.via.awaitedLimit
 		f.toldAwaited = f.toldAwaited || o.awaited
 		l.retrieve(o, h.ID(), key)
@@ -117,11 +118,12 @@ func (l *link) onAnnounce(h wire.Header, body []byte) {
 func (l *link) retrieve(o *operation, remote uint64, key []byte) {
 	o.remote, o.want = remote, min(o.size, o.room)
 	switch {
-	case o.want == 0:
+	case o.want == 0 && l.version == handshake.Version1: // in later ones its send may have been abandoned
 		l.retrieved(o)
-	case len(key) > 0 && l.via.mover != nil:
-		o.trim(o.want)
-		l.move(o, Transfer{Kind: Pull, Key: append(o.more().keyBuf[:0], key...), Local: o.pieces, Len: o.want})
+	case o.want > 0 && len(key) > 0 && l.via.mover != nil:
+		x := o.more()
+		x.local = o.first(x.local[:0], o.want)
+		l.move(o, Transfer{Kind: Pull, Key: append(x.keyBuf[:0], key...), Local: x.local, Len: o.want})
 	default:
 		l.fetch(o)
 	}
@@ -135,9 +137,17 @@ func (l *link) retrieved(o *operation) {
 }
 
 func (l *link) fetch(o *operation) {
+	if o.match.aborted {
+		l.undoAborted(o)
+		return
+	}
 	var flags wire.Flags
 	if o.awaited {
 		flags = wire.Awaited
+	}
+	o.kept = !o.canCopyOut() && l.version > handshake.Version1
+	if o.kept {
+		flags |= wire.Ack
 	}
 	l.reply(wire.Fetch(flags, o.remote, o.wireID(), o.want))
 	o.enter(&l.active, opFetching)
@@ -153,7 +163,10 @@ func (l *link) named(h wire.Header) *operation {
 
 func (l *link) onFetch(h wire.Header) {
 	o := l.named(h)
-	if o == nil || o.state != opAnnounced || h.Wanted() == 0 || h.Wanted() > uint64(o.size) {
+	if o != nil && o.state == opStandIn {
+		return // the abort is on its way
+	}
+	if o == nil || o.state != opAnnounced || h.Wanted() == 0 && l.version == handshake.Version1 || h.Wanted() > uint64(o.size) {
 		l.violate("a request for a message that was not announced")
 		return
 	}
@@ -163,21 +176,25 @@ func (l *link) onFetch(h wire.Header) {
 		o.flow.awaited = 0
 	}
 	l.retract(o)
-	o.remote, o.want = h.ReplyID(), int(h.Wanted())
+	o.remote, o.want, o.kept = h.ReplyID(), int(h.Wanted()), h.Has(wire.Ack)
 	l.stream(o)
 }
 
 func (l *link) onData(h wire.Header) {
 	o := l.named(h)
-	if o == nil || o.state != opFetching || h.Length() == 0 || h.Length() > o.want-o.moved {
+	if o == nil || o.state != opFetching && o.state != opStandIn || h.Length() == 0 && o.want > 0 || h.Length() > o.want-o.moved {
 		l.violate("data that was not asked for")
 		return
 	}
-	l.expect(h, o, h.Length())
+	keep := h.Length()
+	if o.room == 0 { // a stand-in that only counts
+		o.moved, keep = o.moved+keep, 0
+	}
+	l.expect(h, o, keep)
 }
 
 func (l *link) onDataEnd(h wire.Header, o *operation) {
-	if o.moved < o.want {
+	if o.moved < o.want || o.state == opStandIn && o.kept {
 		return
 	}
 	if h.Has(wire.Ack) && o.kind == fabric.OpRecv {
@@ -189,6 +206,10 @@ func (l *link) onDataEnd(h wire.Header, o *operation) {
 func (l *link) onDone(h wire.Header) {
 	o := l.named(h)
 	status, known := h.Status()
+	if o != nil && o.state == opStandIn && known {
+		o.endStandIn(fabric.ErrCanceled)
+		return
+	}
 	if o == nil || o.flow == nil || !known ||
 		o.state != opAnnounced && o.state != opAwaiting && (o.state != opFetching || status == wire.OK) {
 		l.violate("an answer to nothing")
@@ -198,9 +219,16 @@ func (l *link) onDone(h wire.Header) {
 }
 
 // onWithdraw takes back an announcement, unless it has been matched or claimed.
-// Only now are the link's messages put under their ids, from where the last
-// withdrawal left off.
 func (l *link) onWithdraw(h wire.Header) {
+	if m := l.announcedAs(h.ID()); m != nil && m.queue != nil && !m.comingWhole() {
+		l.reply(wire.Done(h.ID(), wire.Canceled))
+		l.ep.discard(m)
+	}
+}
+
+// announcedAs returns the stored announcement that has the sender's id, or nil. Only now
+// are the link's messages put under their ids, from where the last search left off.
+func (l *link) announcedAs(id uint64) *message {
 	for m := range l.peer.messages.Backward() {
 		if m.flow.link != l || m.indexed {
 			break
@@ -211,8 +239,5 @@ func (l *link) onWithdraw(h wire.Header) {
 			l.in.announced.Add(m.header.ID(), &m.inAnnounced)
 		}
 	}
-	if m := l.in.announced.First(h.ID()); m != nil && m.queue != nil {
-		l.reply(wire.Done(h.ID(), wire.Canceled))
-		l.ep.discard(m)
-	}
+	return l.in.announced.First(id)
 }

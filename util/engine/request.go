@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync/atomic"
 
@@ -127,6 +128,8 @@ func (r *request) Wait(ctx context.Context) ([]fabric.Completion, error) {
 	}
 	if stopped != nil && errors.Is(err, fabric.ErrCanceled) {
 		err = stopped
+	} else if stopped != nil && errors.Is(err, fabric.ErrUnconfirmed) {
+		err = fmt.Errorf("%w: %w", stopped, err)
 	}
 	return done, err
 }

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 	"github.com/weft-fabric/weft/util/engine/internal/progress"
 )
 
@@ -37,7 +38,7 @@ func (l *link) loopBack() {
 	wire, _ := ep.self.port.Dial(Target{}, c) // it cannot fail
 	c.attach(wire)
 	l.setup.reason = "the peer is this endpoint"
-	l.establish(c, ep.nextTerms())
+	l.establish(c, handshake.Newest, ep.nextTerms())
 }
 
 func (p *selfPort) Addresses() []fabric.Address { return nil }
@@ -79,6 +80,7 @@ func (l *selfLink) Send(pieces [][]byte) int {
 	return len(l.buf) - before
 }
 
-func (l *selfLink) Shutdown() bool { return true }
-func (l *selfLink) Close()         { l.port.links = without(l.port.links, l) }
-func (l *selfLink) String() string { return "in memory" }
+func (l *selfLink) Outstanding() int { return len(l.buf) }
+func (l *selfLink) Shutdown() bool   { return len(l.buf) == 0 }
+func (l *selfLink) Close()           { l.port.links = without(l.port.links, l) }
+func (l *selfLink) String() string   { return "in memory" }

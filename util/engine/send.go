@@ -14,7 +14,7 @@ import (
 const (
 	// shortcutFlags are those that trySend can honour.
 	shortcutFlags = postFlags | fabric.Untagged | fabric.Inject | fabric.WithData
-	sendFlags     = shortcutFlags | fabric.Delivered | fabric.More | fabric.Fence
+	sendFlags     = shortcutFlags | fabric.Delivered | fabric.Transmitted | fabric.More | fabric.Fence
 
 	gatherSize = 256 // the largest inject that joins a burst with no operation
 )
@@ -102,6 +102,8 @@ func (f *flow) trySend(ch *channel, buf []byte, s *fabric.SendOp) bool {
 	}
 	if sent {
 		f.charge(cost, piggyback, len(buf))
+		out.Pass(size)
+		out.promise(ch, out.End())
 	}
 	return sent
 }
@@ -199,7 +201,7 @@ func (f *flow) startEager(o *operation) bool {
 		return false
 	}
 	f.credit.Spend(credit.Bytes, cost)
-	if flags := messageFlags(o.flags); o.flags&fabric.Delivered != 0 {
+	if flags := messageFlags(o.flags); o.awaitsDone() {
 		l.queueFrame(wire.Eager(flags|wire.Ack, f.number, o.size, o.tag, o.data, o.wireID()))
 	} else {
 		piggyback := f.account.Piggyback()
@@ -209,6 +211,11 @@ func (f *flow) startEager(o *operation) bool {
 	l.queuePayload(o, o.size)
 	l.awaitSent(o)
 	return true
+}
+
+// awaitsDone reports whether a send in frames needs the peer's answer.
+func (o *operation) awaitsDone() bool {
+	return o.flags&fabric.Delivered != 0 || o.kept || o.flags&fabric.Transmitted != 0 && o.link.via.tracker == nil
 }
 
 func (ep *endpoint) countSend(size int) {

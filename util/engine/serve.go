@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"cmp"
+
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/container"
 	"github.com/weft-fabric/weft/util/engine/internal/memory"
@@ -45,7 +47,7 @@ func (o *operation) unpin(err error) {
 	if r == nil {
 		return
 	}
-	if c := r.Info.counter; c != nil {
+	if c := r.Info.counter; c != nil && o.extra.status != wire.Canceled {
 		if err != nil {
 			err = &fabric.OpError{Op: "remote access", Peer: o.peer, Err: err}
 		}
@@ -62,6 +64,17 @@ func (l *link) answer(o *operation) {
 	o.unpin(statusErrors[o.extra.status])
 	l.queueFrame(wire.Done(o.remote, o.extra.status))
 	l.awaitSent(o)
+}
+
+// abortServed ends a write that is arriving, or a read that is being answered.
+func (l *link) abortServed(o *operation) {
+	if o == l.in.write {
+		l.in.write = nil
+	} else if o.lendsBytes() {
+		l.out.CopyLent()
+	}
+	o.extra.status = cmp.Or(o.extra.status, wire.Canceled)
+	l.answer(o)
 }
 
 func (l *link) finishServing(o *operation) {
@@ -201,7 +214,7 @@ func (ep *endpoint) cutOff(r *memory.Region[regionInfo]) {
 		if o.extra.region != r {
 			continue
 		}
-		if lent := o.state == opLeaving || o.state == opStreaming && o.moved > 0; lent && !copied[l] {
+		if o.lendsBytes() && !copied[l] {
 			copied[l] = true
 			l.out.CopyLent()
 		}

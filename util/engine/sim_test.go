@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
 
 var (
@@ -52,6 +53,8 @@ func TestSimulation(t *testing.T) {
 			"request", "request used again, for several posts", "detached post parked", "detached post withdrawn", "reported",
 			"has data", "atomic read", "ordered atomic", "device atomic", "receive queue", "domain region", "errors taken",
 			"gathered injects", "framed", "received as a frame",
+			"unconfirmed", "undelivered", "discarded", "transmitted", "version 1", "held part", "stopped a transfer",
+			"revoked an offer: true", "revoked an offer: false", "freed from a paused sender",
 		} {
 			require.Positive(t, seen[what], "no seed reached %q", what)
 		}
@@ -86,9 +89,11 @@ type sim struct {
 	all      []*simNode // those that have ended too
 	actions  [simSlots][]func(*simNode)
 	largest  int
-	sleepy   bool // nodes arm after most polls, and stay asleep
-	spiteful bool // regions close while they are in use
-	calm     bool // no more random actions
+	sleepy   bool     // nodes arm after most polls, and stay asleep
+	spiteful bool     // regions close while they are in use
+	calm     bool     // no more random actions
+	paused   *simNode // it does not run, and time passes quickly
+	wild     bool     // most receives take any message
 
 	requestOdds int            // one post in so many names a request, or none if 0
 	passive     [simSlots]bool // the node has automatic progress, and makes no call until all is at rest
@@ -120,6 +125,7 @@ type simNode struct {
 	closed   bool // the endpoint's Close has returned
 	ended    bool
 	killed   bool
+	warned   int // the clock when it was last told of lost sends
 }
 
 func (n *simNode) live() bool { return !n.ended && !n.closing }
@@ -169,7 +175,7 @@ func (s *sim) setUp() {
 	s.direct, s.decoy, s.jitter = s.oneIn(2), s.oneIn(8), s.oneIn(3)
 	s.framer, s.threads, s.traits.DeviceAtomics = s.oneIn(2), pick(net, 1, 4), s.direct
 	s.sleepy, s.spiteful, s.requestOdds = s.oneIn(3), s.oneIn(3), pick(net, 0, 2, 6)
-	s.passive[simSlots-1] = s.oneIn(2)
+	s.passive[simSlots-1], s.wild = s.oneIn(2), s.oneIn(3)
 	for _, a := range []struct {
 		act         func(*simNode)
 		weight, odd int
@@ -182,6 +188,7 @@ func (s *sim) setUp() {
 		{(*simNode).flap, 6, 4}, {(*simNode).burst, 1, 3}, {(*simNode).atomics, 2, 4}, {(*simNode).useRound, 4, 1},
 		{(*simNode).waitForCQ, 3, 2}, {(*simNode).waitForCounter, 2, 2}, {(*simNode).flush, 2, 2}, {(*simNode).endContext, 1, 2},
 		{(*simNode).keepBusy, 1, 3}, {(*simNode).addToCounter, 1, 3}, {(*simNode).takeErrors, 1, 3},
+		{(*simNode).pause, 2, 2}, {(*simNode).discard, 1, 6},
 	} {
 		if !s.oneIn(a.odd) {
 			continue
@@ -243,6 +250,10 @@ func (s *sim) start(slot int) {
 		known: map[fabric.Peer]*identity{}, inserts: map[fabric.Peer]int{},
 	}
 	n.logf("start %+v %+v, unexpected %d; pipe %d, direct %v, %+v", ec, qc, dc.UnexpectedBytes, s.pipe, s.direct, s.traits)
+	if s.oneIn(8) {
+		n.ep.identity.Newest = handshake.Version1
+		s.seen["version 1"]++
+	}
 	n.counter, n.spare = n.openCounter(s.oneIn(3)), n.openCounter(false)
 	n.ep.errorLimit = pick(net, n.ep.errorLimit, 1, 3) // the real one is beyond any run
 	who.name, n.channels[0] = n.ep.Name(), n.ep
@@ -255,6 +266,8 @@ func (s *sim) step() {
 	n := pick(s.simNet, s.nodes...)
 	k := s.rng.IntN(100)
 	switch {
+	case n == s.paused:
+		return
 	case n.ended:
 		if k < 20 {
 			s.seen["restart"]++
@@ -294,7 +307,7 @@ func (s *sim) round(hurry bool) bool {
 		s.wires[i].step(hurry)
 	}
 	for _, n := range s.nodes {
-		if n.ended {
+		if n.ended || n == s.paused {
 			continue
 		}
 		n.scheduler.turn()
@@ -377,6 +390,7 @@ func (n *simNode) die() {
 	for slot := range n.nodes {
 		n.disturb(slot, n.slot)
 		n.disturb(n.slot, slot)
+		n.forsaken[slot][n.slot] = true
 	}
 	n.ended, n.killed = true, true
 	n.kill()

@@ -35,6 +35,7 @@ func (n *simNode) remove() {
 		n.logf("remove %v", h)
 		if n.inserts[h]--; n.inserts[h] == 0 {
 			n.disturb(n.known[h].slot, n.slot)
+			n.forsaken[n.known[h].slot][n.slot] = true
 		}
 		check(n.av.Remove(h))
 	}
@@ -195,7 +196,9 @@ func (n *simNode) sendTo(h fabric.Peer) {
 		return
 	}
 	o := n.newOp(fabric.OpSend, n.someChannel(), h)
-	if o.flags = n.someFlags(fabric.Untagged, fabric.Delivered, fabric.WithData); o.flags&fabric.Untagged == 0 {
+	if o.flags = n.someFlags(fabric.Untagged, fabric.Delivered, fabric.Transmitted, fabric.WithData); n.wild && n.oneIn(3) {
+		o.flags |= fabric.Untagged
+	} else if o.flags&fabric.Untagged == 0 {
 		o.tag = n.rng.Uint64N(4)
 	}
 	n.outgoing(o, n.someSize())
@@ -229,6 +232,13 @@ func (n *simNode) postSend(o *simOp) {
 
 func (n *simNode) someMatch() *simOp {
 	o := n.newOp(fabric.OpRecv, n.someChannel(), fabric.AnyPeer)
+	if n.wild && !n.oneIn(5) {
+		o.flags = pick(n.simNet, 0, fabric.Untagged)
+		if o.flags == 0 {
+			o.ignore = math.MaxUint64
+		}
+		return o
+	}
 	if n.oneIn(3) {
 		o.peer, _ = n.somePeer()
 	}
@@ -259,7 +269,7 @@ func (n *simNode) postRecv(o *simOp, size int) error {
 	r.Request = o.request()
 	if r.Context, r.Flags, r.Claimed = o.id, o.flags, o.ticket; o.flags&fabric.Multi != 0 {
 		r.MinFree = min(size, pick(n.simNet, 0, 50))
-	} else {
+	} else if o.flags&fabric.Discard == 0 {
 		first, r.Rest = n.split(o.buf)
 	}
 	return o.ch.Recv(first, r)

@@ -20,7 +20,7 @@ func (ep *endpoint) eachFlow(visit func(*flow)) {
 }
 
 func (ep *endpoint) liveOperations() []*operation {
-	ops := slices.Collect(ep.served.All())
+	ops := slices.AppendSeq(slices.Collect(ep.served.All()), ep.standIns.All())
 	for _, s := range ep.spaces {
 		for _, list := range s.lists() {
 			ops = slices.AppendSeq(ops, list)
@@ -34,8 +34,9 @@ func (ep *endpoint) liveOperations() []*operation {
 func (ep *endpoint) auditMemory() bool {
 	var stored, withheld credit.Amounts
 	count := func(m *message) {
-		kind, cost := m.cost()
-		stored[kind] += cost
+		if kind, cost := m.cost(); !m.unpaid {
+			stored[kind] += cost
+		}
 	}
 	for _, s := range ep.spaces {
 		for _, q := range []*matchQueue{&s.tagged, &s.untagged} {
@@ -48,6 +49,9 @@ func (ep *endpoint) auditMemory() bool {
 		count(m)
 	}
 	ep.eachFlow(func(f *flow) {
+		for m := range f.returned.hidden.All() {
+			count(m)
+		}
 		for kind, window := range [...]int{ep.cfg.Window, ep.cfg.Depth} {
 			owed, held := f.account.Owed()[kind], f.account.Withheld()[kind]
 			withheld[kind] += held
@@ -78,6 +82,11 @@ func (n *simNode) audit() {
 		must(o == nil || o.needsRoom() && ch.recvs >= n.ep.cfg.RecvQueue, "node %d: a receive is parked, and has room", n.slot)
 	}
 	n.ep.eachFlow(func(f *flow) {
+		must(f.returned.hidden.Empty() || f.returned.standIns > 0, "node %d: a message is hidden, and waits for nothing", n.slot)
+		if o := f.parts.Last(); o != nil && o.state == opHeld {
+			n.seen["held part"]++
+			must(f.parts.First().state != opHeld, "node %d: a part is held behind nothing", n.slot)
+		}
 		if o := f.parked.First(); o != nil {
 			n.seen["detached post parked"]++
 			must(o.needsRoom() && f.used >= n.ep.cfg.SendQueue, "node %d: %v %d is parked, and has room", n.slot, o.kind, o.context)
@@ -123,7 +132,7 @@ func (s *sim) checkRest() {
 			continue
 		}
 		must(!o.canceled && o.claimed == nil, "%v is cancelled or claimed, and does not end", o)
-		if state == opParked {
+		if state == opParked || state == opDiscarding {
 			continue
 		}
 		if o.peer != fabric.AnyPeer {
@@ -165,8 +174,8 @@ func (n *simNode) auditIdle() {
 		"node %d: an idle endpoint has %d pending, %d receives, %d ids and a budget of %v", n.slot, ep.pending, ep.recvs, ep.ids.Len(), ep.budget.Used())
 	ep.eachFlow(func(f *flow) {
 		l := f.link
-		must(f.pending|f.used|f.accesses|f.deviceAtomics|l.pending|l.accesses.started|l.accesses.serving|l.stall.canceled == 0 &&
-			l.peer.messages.Empty(), "node %d: an idle link has counts", n.slot)
+		must(f.pending|f.used|f.accesses|f.deviceAtomics|l.pending|l.accesses.started|l.accesses.serving|f.returned.standIns == 0 &&
+			l.peer.messages.Empty() && l.cancels.ops.Empty() && f.parts.Empty() && f.settled(&f.space.tagged) && f.settled(&f.space.untagged), "node %d: an idle link has counts", n.slot)
 	})
 	for r := range ep.regions.All() {
 		must(!r.mem.Pinned(), "node %d: an idle region is pinned", n.slot)

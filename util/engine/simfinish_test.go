@@ -28,7 +28,7 @@ func (s *sim) finish() {
 	s.checkRest()
 	s.checkEnded()
 	s.checkRecovery()
-	lossy := s.lossy
+	lossy, forsaken := s.lossy, s.forsaken
 	for _, n := range s.nodes {
 		if n.live() {
 			n.beginClose()
@@ -41,7 +41,7 @@ func (s *sim) finish() {
 	for _, n := range s.all {
 		must(!n.driven(), "node %d: a goroutine outlives Close", n.slot)
 	}
-	s.lossy = lossy // the last closes come too late to excuse anything
+	s.lossy, s.forsaken = lossy, forsaken // the last closes come too late to excuse anything
 	s.checkHistory()
 }
 
@@ -93,7 +93,7 @@ func (s *sim) settle() {
 				n.probe("its goroutines")
 			}
 			if !n.ended && n.ep.loop.NextTimer() != 0 {
-				s.now = max(s.now, min(n.ep.loop.NextTimer(), s.now+time.Duration(idle)*4*lingerTick))
+				s.now = max(s.now, min(n.ep.loop.NextTimer(), s.now+lastLook))
 				n.ep.loop.PollFullyNext()
 				n.ep.eachFlow(func(f *flow) {
 					if d := f.link.setup.dialing; d != nil && d.pause.Running() {

@@ -19,8 +19,9 @@ type model struct {
 	clock   int
 
 	// By sender and receiver: what excuses an error between them, and a lost message.
-	lossy   [simSlots][simSlots]bool
-	dropped [simSlots][simSlots][simChannels]bool
+	lossy    [simSlots][simSlots]bool
+	dropped  [simSlots][simSlots][simChannels]bool
+	forsaken [simSlots][simSlots]bool // the receiver has given up the messages that it had
 }
 
 // An identity is what a name stands for: a well-known one outlives its endpoint.
@@ -210,6 +211,9 @@ func (n *simNode) completed(number int, c fabric.Completion) {
 	case o.kind != fabric.OpRecv:
 		must(!o.quiet() && c.Len == o.size && c.Peer == o.peer, "%v: a wrong completion: %+v", o, c)
 		n.checkDone(o)
+		if o.flags&fabric.Transmitted != 0 {
+			n.seen["transmitted"]++
+		}
 		if o.flags&fabric.Report != 0 && (o.counter != nil || o.flags&fabric.Inject != 0) {
 			n.seen["reported"]++
 		}
@@ -225,7 +229,10 @@ func (n *simNode) checkError(o *simOp, c fabric.Completion) {
 	switch err := c.Err; {
 	case errors.Is(err, fabric.ErrCanceled):
 		n.seen["canceled"]++
-		allowed = o.canceled && (o.kind != fabric.OpRecv || o.flags&fabric.Multi != 0 || isBlank(o.buf))
+		allowed = o.canceled && (o.kind != fabric.OpRecv || o.flags&fabric.Multi != 0 || n.untouched(o.buf)) || o.claimed != nil && o.claimed.canceled
+	case errors.Is(err, fabric.ErrUnconfirmed):
+		n.seen["unconfirmed"]++
+		allowed = o.canceled && (o.kind == fabric.OpWrite || o.kind == fabric.OpAtomic || o.flags&(fabric.Delivered|fabric.Transmitted) != 0)
 	case errors.Is(err, fabric.ErrPeerLost), errors.Is(err, fabric.ErrBadPeer):
 		allowed = n.troubled(o)
 	case errors.Is(err, fabric.ErrClosed):
@@ -240,6 +247,9 @@ func (n *simNode) checkError(o *simOp, c fabric.Completion) {
 	}
 	must(allowed, "%v: failed for no reason: %v", o, c.Err)
 }
+
+// untouched is isBlank, except that a match which was undone may have left bytes.
+func (n *simNode) untouched(b []byte) bool { return n.ep.stats.Unmatched > 0 || isBlank(b) }
 
 // checkMatch checks a message that a receive or a peek found, and returns its send.
 func (n *simNode) checkMatch(o *simOp, m fabric.Message) *simOp {
@@ -264,7 +274,7 @@ func (n *simNode) checkReceived(o *simOp, c fabric.Completion, truncated bool) {
 	n.matches = append(n.matches, simMatch{send, o, c.Peer, c.Offset})
 	must(c.Len == min(send.size, len(o.buf)) && truncated == (c.Len < send.size), "%v: got %v as %+v", o, send, c)
 	must(bytes.Equal(o.buf[c.Offset:][:c.Len], pattern(send.id, c.Len)), "%v: wrong bytes from %v", o, send)
-	must(o.flags&fabric.Multi != 0 || isBlank(o.buf[c.Len:]), "%v: bytes beyond the message", o)
+	must(o.flags&fabric.Multi != 0 || n.untouched(o.buf[c.Len:]), "%v: bytes beyond the message", o)
 	if truncated {
 		n.seen["truncated"]++
 	}
@@ -341,6 +351,12 @@ func (n *simNode) checkClosed() {
 	n.checkOpsEnded()
 	n.auditClosed()
 	n.seen["direct"] += int(n.ep.Stats().Direct)
+	n.seen["discarded"] += int(n.ep.Stats().Discarded)
+	if !slices.ContainsFunc(n.ops, func(o *simOp) bool {
+		return o.canceled && errors.Is(o.err, fabric.ErrCanceled) && o.kind == fabric.OpSend
+	}) {
+		n.seen["freed from a paused sender"] += int(n.ep.Stats().Unmatched)
+	}
 	n.region.revoked()
 }
 
@@ -370,7 +386,10 @@ func (s *sim) checkHistory() {
 	for _, o := range s.ops {
 		if o.kind == fabric.OpSend {
 			must(!o.received || !errors.Is(o.err, fabric.ErrCanceled), "%v was cancelled, and received", o)
-			must(o.received || !o.succeeded() || s.excused(o.node.slot, o.node.known[o.peer].slot, o.number), "%v succeeded, and never arrived", o)
+			if !o.received && o.succeeded() && !s.discardable(o) {
+				must(s.excused(o.node.slot, o.node.known[o.peer].slot, o.number) || o.canceled, "%v succeeded, and never arrived", o)
+				s.checkLossTold(o)
+			}
 		}
 		if o.after != nil && o.succeeded() && o.after.succeeded() {
 			s.seen["fenced read"]++
@@ -391,7 +410,7 @@ func (s *sim) checkHistory() {
 		for _, b := range s.matches {
 			if a.send.order < b.send.order && a.send.node == b.send.node && a.send.peer == b.send.peer &&
 				a.recv.node == b.recv.node && a.from == b.from && b.recv.accepts(a.send, a.from) {
-				must(a.recv.order < b.recv.order || a.recv == b.recv && a.offset < b.offset,
+				must(a.recv.order < b.recv.order || a.recv == b.recv && a.offset < b.offset || s.reorderable(a, b),
 					"%v overtook %v: they went to %v and %v", b.send, a.send, b.recv, a.recv)
 			}
 		}
@@ -414,7 +433,7 @@ func (s *sim) checkRegion(r *simRegion) {
 	got := r.content()
 	var least, most, succeeded, started uint64
 	for _, o := range s.ops {
-		if o.region != r || !o.inRange() || !o.permitted() || o.withdrawn || errors.Is(o.err, fabric.ErrCanceled) {
+		if o.region != r || !o.inRange() || !o.permitted() || o.withdrawn || o.kind != fabric.OpRead && errors.Is(o.err, fabric.ErrCanceled) {
 			continue
 		}
 		started++

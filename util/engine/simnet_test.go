@@ -28,6 +28,7 @@ type simNet struct {
 	seen    map[string]int // what has been reached, and how often
 	ports   map[string]*simPort
 	wires   []*simWire
+	drained []*simWire // those whose Shutdown has said yes
 	serial  uint64
 	events  uint64 // counts all that happens, to tell when nothing does
 }
@@ -164,12 +165,15 @@ type simWire struct {
 	flight, arrived []byte // toward this end
 	ending, err     error  // what follows those bytes, and the same once it is here
 
+	given, landed, read int // counts the bytes toward this end
+
 	stalled time.Duration // until when nothing moves toward this end
 
 	connected, down, blocked, shut, closed bool
 	watched, watchedRoom, watchedMoves     bool
 
 	offers map[uint64][][]byte
+	pulled map[uint64]bool // among those
 	moves  []*Transfer
 	ripe   int // moves that the next poll ends
 }
@@ -218,6 +222,7 @@ func (w *simWire) step(hurry bool) {
 			k = n.some(k)
 		}
 		w.arrived, w.flight = append(w.arrived, w.flight[:k]...), w.flight[k:]
+		w.landed += k
 	case w.ending != nil && w.err == nil:
 		w.err = w.ending
 	default:
@@ -261,14 +266,15 @@ func (w *simWire) poll() {
 		w.connected = false
 		w.conn.Up()
 	}
-	for ; w.ripe > 0; w.ripe-- {
+	for w.ripe > 0 {
+		w.ripe--
 		i := n.rng.IntN(len(w.moves))
 		t := w.moves[i]
 		w.moves = slices.Delete(w.moves, i, i+1)
 		w.transfer(t)
 	}
 	for len(w.arrived) > 0 {
-		k := n.some(len(w.arrived))
+		k, heeded := n.some(len(w.arrived)), w.conn.state <= connAdmitted && (w.conn.link == nil || w.conn.link.err == nil)
 		if size := w.wholeFrame(); size > 0 && n.oneIn(2) {
 			k = size
 			w.receiveFrame(w.arrived[:k:k])
@@ -281,6 +287,9 @@ func (w *simWire) poll() {
 			clear(w.arrived[:k]) // in case the engine kept a reference
 		}
 		w.arrived = w.arrived[k:]
+		if heeded {
+			w.read += k
+		}
 	}
 	if w.writable() {
 		w.blocked = false
@@ -323,6 +332,7 @@ func (w *simWire) Send(pieces [][]byte) (taken int) {
 		if !w.broken() {
 			w.peer.flight = append(w.peer.flight, b[:k]...)
 		}
+		w.peer.given += k
 		if taken += k; k < len(b) {
 			w.blocked = true
 			break
@@ -342,7 +352,22 @@ func (w *simWire) Shutdown() bool {
 	must(!w.closed && !w.port.inUpcall, "Shutdown after Close, or inside an upcall")
 	w.shut = true
 	w.hangUp()
-	return w.peer == nil || len(w.peer.flight) == 0 || w.peer.closed
+	if w.Outstanding() > 0 {
+		return false
+	}
+	w.net.drained = append(w.net.drained, w)
+	return true
+}
+
+func (w *simWire) Outstanding() int {
+	switch far := w.peer; {
+	case far == nil:
+		return 0
+	case w.down:
+		return far.given - far.read
+	default:
+		return far.given - far.landed
+	}
 }
 
 // Close discards what is in flight, as TCP does when there is unread input.
@@ -386,7 +411,7 @@ func (w directWire) Offer(pieces [][]byte, key []byte) []byte {
 		return nil
 	}
 	if w.offers == nil {
-		w.offers = map[uint64][][]byte{}
+		w.offers, w.pulled = map[uint64][][]byte{}, map[uint64]bool{}
 	}
 	w.net.serial++
 	w.offers[w.net.serial] = slices.Clone(pieces)
@@ -396,6 +421,24 @@ func (w directWire) Offer(pieces [][]byte, key []byte) []byte {
 func (w directWire) Retract(key []byte) {
 	must(w.offers[le.Uint64(key)] != nil, "Retract of an offer that does not stand")
 	delete(w.offers, le.Uint64(key))
+}
+
+func (w directWire) Revoke(key []byte) bool {
+	w.Retract(key)
+	w.net.seen[fmt.Sprint("revoked an offer: ", !w.pulled[le.Uint64(key)])]++
+	return !w.pulled[le.Uint64(key)]
+}
+
+func (w directWire) Stop(t *Transfer) bool {
+	i := slices.Index(w.moves, t)
+	must(i >= 0, "Stop of a transfer that has ended")
+	if w.net.oneIn(3) {
+		return false
+	}
+	w.net.seen["stopped a transfer"]++
+	w.moves = slices.Delete(w.moves, i, i+1)
+	w.ripe = min(w.ripe, len(w.moves))
+	return true
 }
 
 func (w directWire) Start(t *Transfer) {
@@ -437,6 +480,9 @@ func (w *simWire) transfer(t *Transfer) {
 			copy(b, remote)
 		}
 		remote, left = remote[len(b):], left-len(b)
+	}
+	if t.Kind == Pull {
+		w.peer.pulled[le.Uint64(t.Key)] = true
 	}
 	must(left == 0, "a transfer's Len is not that of its buffers")
 	t.Done()

@@ -135,7 +135,8 @@ func (n *simNode) collect(ctx context.Context, r *simRound) {
 		}
 	}
 	//nolint:errorlint // it must be the very same error
-	must(err == first || err != nil && err == ctx.Err() && errors.Is(first, fabric.ErrCanceled), "node %d: Wait returned %v; the first error is %v", n.slot, err, first)
+	must(err == first || err != nil && err == ctx.Err() && errors.Is(first, fabric.ErrCanceled) ||
+		errors.Is(err, ctx.Err()) && errors.Is(first, fabric.ErrUnconfirmed) && errors.Is(err, first), "node %d: Wait returned %v; the first error is %v", n.slot, err, first)
 	for _, o := range r.ops {
 		must(o.ended || o.detached(), "%v: its round has ended without it", o)
 		o.round = nil

@@ -137,6 +137,7 @@ func (n *simNode) flush() {
 	}
 	n.wait("Flush", func() bool { return n.ep.pending == 0 }, func(w *simWait) {
 		err := n.ep.Flush(w.ctx, h)
+		n.noteWarning(err)
 		if n.logf("flush %v: %v", h, err); n.stopped(w, err) || err != nil {
 			return // an error is that of an operation, and is judged with its completion
 		}
@@ -177,6 +178,7 @@ func (n *simNode) beginClose() {
 	n.logf("close")
 	for slot := range n.nodes {
 		n.disturb(slot, n.slot)
+		n.forsaken[slot][n.slot] = true
 	}
 	n.closing = true
 	if len(n.waits) > 1 {
@@ -185,6 +187,7 @@ func (n *simNode) beginClose() {
 	n.scheduler.run(n.scheduler.spawn(func() {
 		err := n.ep.Close()
 		n.logf("closed: %v", err)
+		n.noteWarning(err)
 		n.events++
 		n.closed = true
 		for n.read(8) > 0 {

@@ -21,6 +21,12 @@ func (l *link) move(o *operation, t Transfer) {
 	l.via.mover.Start(&o.extra.transfer)
 }
 
+// stop takes an operation back from the transport, if that can give it up.
+func (l *link) stop(o *operation) bool {
+	s, ok := l.via.Link.(Stopper)
+	return ok && s.Stop(&o.extra.transfer)
+}
+
 // take returns the transfer's operation, or nil if its link has failed and will end it.
 func (t *Transfer) take() *operation {
 	o := t.op
@@ -28,7 +34,7 @@ func (t *Transfer) take() *operation {
 	if o == nil || o.link.err != nil {
 		return nil
 	}
-	o.link.stall.activity++
+	o.link.activity++
 	return o
 }
 

@@ -107,6 +107,15 @@ type Framer interface {
 	SendFrame(a, b, c, d uint64, payload []byte) bool
 }
 
+// A Tracker is a [Link] that knows how far its bytes have come. Over any other, what a
+// peer had not read when it died is lost with no report, and [fabric.Transmitted] acts as Delivered.
+type Tracker interface {
+	// Outstanding counts the last bytes given to Send and SendFrame that have not reached
+	// the peer's host. After Conn.Down it adds those that the peer had not read. Where
+	// it cannot tell, it counts too many.
+	Outstanding() int
+}
+
 // A Reporter is a [Port] with counts of its own, for [fabric.Stats].
 type Reporter interface {
 	Report(add func(name string, value uint64))

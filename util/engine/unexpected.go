@@ -12,17 +12,21 @@ import (
 
 // A message is one that came before its receive.
 type message struct {
-	flow    *flow
-	header  wire.Header // of an eager or an announce frame
-	size    int
+	envelope
 	payload []byte // from the pool; the key of the offer, if it was announced
 
 	queue   *matchQueue // nil once it is claimed
 	place   match.Place
 	ticket  fabric.Ticket // of the claim
-	indexed bool          // onWithdraw has seen it
+	indexed bool          // announcedAs has seen it
 
-	inPeer, inAnnounced, inClaimed container.Node[message]
+	// See putback.go.
+	unpaid  bool // it has been put back, and its credit is the sender's again
+	hidden  bool
+	aborted bool // by its sender, after it was claimed
+	standIn *operation
+
+	inPeer, inAnnounced, inClaimed, inHidden container.Node[message]
 }
 
 // firstMessages is the number of records that an endpoint makes at once for its
@@ -42,7 +46,7 @@ func (m *message) cost() (credit.Kind, int) {
 func (f *flow) onUnexpected(h wire.Header, payload []byte) {
 	l := f.link
 	if o := f.takeReceive(h, len(payload)); o != nil {
-		o.bind(h, l, len(payload))
+		o.bind(f.envelope(h, len(payload)), false)
 		o.fill(payload)
 		o.complete(nil)
 		f.eagerEnded(h, wire.OK)
@@ -61,18 +65,51 @@ func (f *flow) onUnexpected(h wire.Header, payload []byte) {
 
 // store keeps a message that no receive awaits. It takes over the payload.
 func (f *flow) store(h wire.Header, size int, payload []byte) {
-	l, m := f.link, f.link.ep.newMessage()
-	m.flow, m.header, m.size, m.payload = f, h, size, payload
-	m.queue = f.space.queue(h.Has(wire.Untagged))
-	m.place = m.queue.Messages.Store(h.Tag(), l.from, m)
-	m.inPeer.Owner, m.inAnnounced.Owner = m, m
-	l.peer.messages.Push(&m.inPeer)
-	l.ep.stats.Unexpected++
+	m := f.link.ep.keep(f.envelope(h, size), payload)
+	f.link.ep.stats.Unexpected++
 	f.account.Keep(m.cost())
+	if !f.returned.hidden.Empty() && f.mustHide(h) {
+		m.hide()
+	} else {
+		m.offer()
+	}
+}
+
+// keep makes the record of a message.
+func (ep *endpoint) keep(e envelope, payload []byte) *message {
+	m := ep.newMessage()
+	m.envelope, m.payload, m.queue = e, payload, e.matchQueue()
+	m.inPeer.Owner, m.inAnnounced.Owner = m, m
+	e.flow.link.peer.messages.Push(&m.inPeer)
+	return m
+}
+
+// offer lets later receives find a message.
+func (m *message) offer() {
+	q, from := m.queue, m.flow.link.from
+	m.place = q.Messages.Store(m.header.Tag(), from, m)
+	if q.discards.Len() > 0 && q.discards.Find(m.header.Tag(), from) != nil {
+		m.discardAsReceived()
+	} else if !q.unfilled.Empty() {
+		q.watchUnfilled()
+	}
+}
+
+// find returns the oldest message that a receive can have now, or nil.
+func (q *matchQueue) find(p match.Pattern) *message {
+	for {
+		m := q.Messages.Find(p)
+		if m == nil || m.flow.returned.hidden.Empty() || !m.flow.hidesEarlier(q, p, m.number) {
+			return m
+		}
+		q.Messages.Remove(m.place)
+		m.hide()
+	}
 }
 
 func (ep *endpoint) newMessage() *message {
-	if ep.stats.Unexpected == 0 {
+	if !ep.madeMessages {
+		ep.madeMessages = true
 		first := make([]message, firstMessages)
 		for i := range first {
 			ep.spareMessages.Put(&first[i])
@@ -87,16 +124,18 @@ func (ep *endpoint) newMessage() *message {
 // deliver gives a stored message to a receive.
 func (ep *endpoint) deliver(m *message, o *operation) {
 	l, h := m.flow.link, m.header
-	if !m.announced() && o.takesWhole(len(m.payload)) {
+	if !m.announced() && o.takesWhole(len(m.payload)) && m.queue != nil && m.queue.unfilled.Empty() {
 		o.completeWith(h, l.from, m.payload)
 		ep.discard(m)
 		return
 	}
-	o.bind(h, l, m.size)
+	o.bind(m.envelope, m.queue == nil)
 	switch {
 	case !m.announced():
 		o.fill(m.payload)
 		o.complete(nil)
+	case m.aborted:
+		o.complete(errAborted)
 	case l.err != nil:
 		o.complete(l.err)
 	default:
@@ -109,17 +148,21 @@ func (ep *endpoint) deliver(m *message, o *operation) {
 func (ep *endpoint) discard(m *message) {
 	f := m.flow
 	p := f.link.peer
-	if m.queue != nil {
+	switch {
+	case m.hidden:
+		m.unhide()
+	case m.queue != nil:
 		m.queue.Messages.Remove(m.place)
-	} else {
+	default:
 		delete(ep.claimed, m.ticket)
 		f.space.claimed.Remove(&m.inClaimed)
 	}
-	if m.indexed && m.announced() {
-		f.link.in.announced.Remove(m.header.ID(), &m.inAnnounced)
+	m.leavePeer()
+	if !m.unpaid {
+		f.account.Free(m.cost())
+	} else if !m.announced() {
+		ep.putBackBytes -= m.size
 	}
-	p.messages.Remove(&m.inPeer)
-	f.account.Free(m.cost())
 	ep.loop.Buffers.Put(m.payload)
 	*m = message{}
 	ep.spareMessages.Put(m)
@@ -128,9 +171,18 @@ func (ep *endpoint) discard(m *message) {
 	}
 }
 
+func (m *message) leavePeer() {
+	l := m.flow.link
+	if m.indexed && m.announced() {
+		l.in.announced.Remove(m.header.ID(), &m.inAnnounced)
+	}
+	m.indexed = false
+	l.peer.messages.Remove(&m.inPeer)
+}
+
 // drop discards a message that will not be received, and tells a sender that waits.
 func (ep *endpoint) drop(m *message) {
-	if m.announced() {
+	if m.announced() && !m.aborted && !m.comingWhole() {
 		m.flow.link.reply(wire.Done(m.header.ID(), wire.Dropped))
 	}
 	ep.discard(m)
@@ -149,6 +201,7 @@ func (ep *endpoint) dropIn(s *space) {
 	doomed = slices.AppendSeq(doomed, s.untagged.Messages.Backward())
 	slices.Reverse(doomed)
 	doomed = slices.AppendSeq(doomed, s.claimed.All())
+	doomed = ep.appendHidden(doomed, s)
 	for _, m := range doomed {
 		ep.drop(m)
 	}
@@ -193,7 +246,8 @@ func (ch *channel) peek(r *fabric.RecvOp) (seen fabric.Message, found bool, err 
 	if err != nil {
 		return seen, false, err
 	}
-	m := ch.space.queue(r.Flags&fabric.Untagged != 0).Messages.Find(match.Pattern{Tag: r.Tag, Ignore: r.Ignore, From: r.From})
+	wanted := match.Pattern{Tag: r.Tag, Ignore: r.Ignore, From: r.From}
+	m := ch.space.queue(r.Flags&fabric.Untagged != 0).find(wanted)
 	if m == nil {
 		if p := ep.peer(r.From); p != nil && p.link == nil {
 			err = p.lost
@@ -203,6 +257,7 @@ func (ch *channel) peek(r *fabric.RecvOp) (seen fabric.Message, found bool, err 
 	}
 	if r.Flags&fabric.Claim != 0 {
 		m.queue.Messages.Remove(m.place)
+		m.queue.noteClaim(m.envelope, wanted)
 		ep.lastTicket++
 		m.queue, m.ticket, ep.claimed[ep.lastTicket] = nil, ep.lastTicket, m
 		m.inClaimed.Owner = m

@@ -33,11 +33,11 @@ func forgetNothing(fabric.Peer) {}
 // credential runs a handshake in which the owner of one name claims others.
 func credential(t require.TestingT, owner, pseudonym int, claimed ...int) handshake.Credential {
 	random := func(b []byte) { _, _ = rand.Read(b) }
-	self := &handshake.Identity{Secret: secretOf(owner), Instance: handshake.Instance{1}}
+	self := &handshake.Identity{Secret: secretOf(owner), Instance: handshake.Instance{1}, Newest: handshake.Newest}
 	for _, n := range claimed {
 		self.Claims = append(self.Claims, secretOf(n).Claim())
 	}
-	d, a := handshake.NewDialer(self, &handshake.Remote{}, random), handshake.NewAcceptor(&handshake.Identity{}, random)
+	d, a := handshake.NewDialer(self, &handshake.Remote{}, random), handshake.NewAcceptor(&handshake.Identity{Newest: handshake.Newest}, random)
 	challenge, _, _, err := a.Receive(d.Hello())
 	require.NoError(t, err)
 	_, _, err = d.Receive(challenge)

@@ -10,6 +10,19 @@ type Node[T any] struct {
 	Owner      *T
 }
 
+// Next returns the element after this one, or nil.
+func (n *Node[T]) Next() *T { return n.next.owner() }
+
+// Previous returns the element before this one, or nil.
+func (n *Node[T]) Previous() *T { return n.prev.owner() }
+
+func (n *Node[T]) owner() *T {
+	if n == nil {
+		return nil
+	}
+	return n.Owner
+}
+
 // A List is a doubly linked list of values that hold their own nodes.
 type List[T any] struct {
 	head, tail *Node[T]
@@ -19,20 +32,10 @@ type List[T any] struct {
 func (l *List[T]) Empty() bool { return l.head == nil }
 
 // First returns the element at the front, or nil.
-func (l *List[T]) First() *T {
-	if l.head == nil {
-		return nil
-	}
-	return l.head.Owner
-}
+func (l *List[T]) First() *T { return l.head.owner() }
 
 // Last returns the element at the back, or nil.
-func (l *List[T]) Last() *T {
-	if l.tail == nil {
-		return nil
-	}
-	return l.tail.Owner
-}
+func (l *List[T]) Last() *T { return l.tail.owner() }
 
 // Push adds a node at the back.
 func (l *List[T]) Push(n *Node[T]) {

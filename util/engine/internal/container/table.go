@@ -35,6 +35,9 @@ func (t *Table[T]) Find(id uint64) *T {
 	return nil
 }
 
+// Replace gives an id that is in use to another value.
+func (t *Table[T]) Replace(id uint64, v *T) { t.slots[uint32(id)].value = v }
+
 // Remove ends an id that is in use.
 func (t *Table[T]) Remove(id uint64) {
 	t.slots[uint32(id)] = tableSlot[T]{}

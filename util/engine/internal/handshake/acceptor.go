@@ -1,10 +1,13 @@
 package handshake
 
+import "slices"
+
 // An Applicant is a dialer that has proved that it knows the acceptor's secret.
 type Applicant struct {
 	Instance   Instance
-	Terms      Terms // that it grants
-	Alias      bool  // it has another link to this endpoint, under another name
+	Version    Version // that was agreed
+	Terms      Terms   // that it grants
+	Alias      bool    // it has another link to this endpoint, under another name
 	Credential Credential
 }
 
@@ -18,6 +21,7 @@ type Acceptor struct {
 	transcript transcript
 	expect     kind // kindNone at the end
 	peer       Instance
+	version    Version
 }
 
 // NewAcceptor returns an acceptor that awaits a hello. Random fills a slice with
@@ -30,13 +34,13 @@ func NewAcceptor(self *Identity, random func([]byte)) *Acceptor {
 // gives a reply to send, and a good proof an applicant. An error ends the
 // handshake: see [VerdictFor].
 func (a *Acceptor) Receive(data []byte) (reply []byte, proved *Applicant, rest []byte, err error) {
-	m, rest, err := a.in.next(data)
+	m, rest, err := a.in.next(data, a.self.Newest)
 	switch {
 	case m == nil:
-	case !m.is(a.expect):
+	case !m.is(a.expect) || a.expect == kindProof && m.version() != a.version:
 		err = errOutOfTurn
 	case a.expect == kindHello:
-		reply = a.onHello(m)
+		reply, err = a.onHello(m)
 	default:
 		proved, err = a.onProof(m)
 	}
@@ -46,15 +50,18 @@ func (a *Acceptor) Receive(data []byte) (reply []byte, proved *Applicant, rest [
 	return reply, proved, rest, err
 }
 
-func (a *Acceptor) onHello(hello message) (challenge message) {
-	a.peer, a.expect = hello.sender(), kindProof
-	challenge = append(newOpening(kindChallenge, challengeSize, a.self.Instance, a.random), a.self.Realm[:]...)
+func (a *Acceptor) onHello(hello message) (challenge message, err error) {
+	if err := checkOptions(hello.body()[helloSize:]); err != nil {
+		return nil, err
+	}
+	a.peer, a.expect, a.version = hello.sender(), kindProof, min(hello.newest(), a.self.Newest)
+	challenge = append(newOpening(a.version, kindChallenge, challengeSize, a.self.Instance, a.random), a.self.Realm[:]...)
 	a.transcript.add(hello)
 	a.transcript.add(challenge)
 	sum := a.transcript.digest()
 	proof := a.self.Secret.sign(acceptorPrefix, sum[:])
 	a.transcript.add(proof[:]) // so that the dialer's own proof is good for this acceptor alone
-	return append(challenge, proof[:]...)
+	return append(challenge, proof[:]...), nil
 }
 
 func (a *Acceptor) onProof(m message) (*Applicant, error) {
@@ -71,8 +78,19 @@ func (a *Acceptor) onProof(m message) (*Applicant, error) {
 	}
 	alias, names := body[termsSize] != 0, body[termsSize+1:]
 	cred := Credential{Pseudonym: Pseudonym(names), transcript: sum, proof: mac(proofs[macSize:])}
-	for b := names[len(Pseudonym{}):]; len(b) > 0; b = b[claimSize:] {
-		cred.Claims = append(cred.Claims, NameClaim(b))
+	claims := names[len(Pseudonym{}):]
+	if a.version > Version1 {
+		end := 1 + int(claims[0])*claimSize
+		if end > len(claims) {
+			return nil, violation("more claims than the proof holds")
+		}
+		if err := checkOptions(claims[end:]); err != nil {
+			return nil, err
+		}
+		claims = claims[1:end]
 	}
-	return &Applicant{Instance: a.peer, Terms: terms, Alias: alias, Credential: cred}, nil
+	for c := range slices.Chunk(claims, claimSize) {
+		cred.Claims = append(cred.Claims, NameClaim(c))
+	}
+	return &Applicant{Instance: a.peer, Version: a.version, Terms: terms, Alias: alias, Credential: cred}, nil
 }

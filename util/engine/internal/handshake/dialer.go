@@ -37,9 +37,10 @@ type Dialer struct {
 	transcript transcript
 	expect     kind // kindNone while it is this side's turn, and at the end
 
-	peer  Instance
-	realm Realm
-	terms Terms
+	version Version
+	peer    Instance
+	realm   Realm
+	terms   Terms
 }
 
 // NewDialer returns a dialer that has sent nothing. Random fills a slice with
@@ -50,7 +51,8 @@ func NewDialer(self *Identity, remote *Remote, random func([]byte)) *Dialer {
 
 // Hello returns the first message.
 func (d *Dialer) Hello() []byte {
-	m := newOpening(kindHello, helloSize, d.self.Instance, d.random)
+	m := newOpening(Version1, kindHello, helloSize, d.self.Instance, d.random)
+	markNewest(m.body()[:len(nonce{})], d.self.Newest)
 	d.transcript.add(m)
 	d.expect = kindChallenge
 	return m
@@ -59,7 +61,7 @@ func (d *Dialer) Hello() []byte {
 // Receive takes bytes of at most one message, and returns the rest of data. An
 // error ends the handshake.
 func (d *Dialer) Receive(data []byte) (outcome Outcome, rest []byte, err error) {
-	m, rest, err := d.in.next(data)
+	m, rest, err := d.in.next(data, d.self.Newest)
 	switch {
 	case m == nil:
 	case d.expect == kindChallenge && m.is(kindChallenge):
@@ -81,8 +83,11 @@ func (d *Dialer) onChallenge(m message) (Outcome, error) {
 	if !d.remote.Secret.verify(acceptorPrefix, d.transcript.digest(), mac(proof)) {
 		return NeedMore, errWrongSecret
 	}
+	if err := checkOptions(signed.body()[challengeSize-macSize:]); err != nil {
+		return NeedMore, err
+	}
 	d.transcript.add(proof)
-	d.peer, d.realm = m.sender(), Realm(m.body()[helloSize:])
+	d.version, d.peer, d.realm = m.version(), m.sender(), Realm(m.body()[helloSize:])
 	if d.peer == d.self.Instance {
 		return ReachedSelf, nil
 	}
@@ -104,8 +109,12 @@ func (d *Dialer) ProveAsAlias(t Terms) []byte {
 }
 
 func (d *Dialer) prove(t Terms, alias byte, p Pseudonym, claims []NameClaim) message {
-	m := t.appendTo(newMessage(kindProof, minProofSize+len(claims)*claimSize))
-	m = append(append(m, alias), p[:]...)
+	var count []byte // of the claims, so that options can follow them
+	if d.version > Version1 {
+		count = []byte{byte(len(claims))}
+	}
+	m := t.appendTo(newMessage(d.version, kindProof, minProofSize+len(count)+len(claims)*claimSize))
+	m = append(append(append(m, alias), p[:]...), count...)
 	for _, c := range claims {
 		m = append(m, c[:]...)
 	}
@@ -146,6 +155,9 @@ func (d *Dialer) AwaitsVerdict() bool { return d.expect == kindVerdict }
 
 // Peer is the acceptor's instance, from [Challenged] on.
 func (d *Dialer) Peer() Instance { return d.peer }
+
+// Version is the one agreed, from [Challenged] on.
+func (d *Dialer) Version() Version { return d.version }
 
 // Terms are what the acceptor grants, from [Welcomed] on.
 func (d *Dialer) Terms() Terms { return d.terms }

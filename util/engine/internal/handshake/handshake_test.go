@@ -21,7 +21,7 @@ func notRandom(b []byte) { copy(b, bytes.Repeat([]byte{0x5a}, len(b))) }
 
 func identity(n byte) *Identity {
 	secret := Secret{n}
-	return &Identity{Secret: secret, Instance: Instance{n}, Realm: Realm{n}, Claims: []NameClaim{secret.Claim()}}
+	return &Identity{Secret: secret, Instance: Instance{n}, Realm: Realm{n}, Claims: []NameClaim{secret.Claim()}, Newest: Newest}
 }
 
 // The steps of a handshake between identities 1 and 2, by the message that is due.
@@ -79,6 +79,8 @@ func inPieces(t *rapid.T, m []byte, receive func([]byte) (done bool, rest []byte
 func TestHandshakeInAnyPieces(t *testing.T) {
 	seeded.Check(t, func(t *rapid.T) {
 		self, peer := identity(1), identity(2)
+		versions := rapid.SampledFrom([]Version{Version1, Version2})
+		self.Newest, peer.Newest = versions.Draw(t, "dialer's"), versions.Draw(t, "acceptor's")
 		for i := range rapid.IntRange(0, MaxClaims-1).Draw(t, "more claims") {
 			self.Claims = append(self.Claims, NameClaim{byte(i)})
 		}
@@ -113,7 +115,8 @@ func TestHandshakeInAnyPieces(t *testing.T) {
 		}
 		inPieces(t, prove(offered), toAcceptor)
 		cred := applicant.Credential
-		require.Equal(t, Applicant{self.Instance, offered, alias, cred}, *applicant)
+		require.Equal(t, Applicant{self.Instance, min(self.Newest, peer.Newest), offered, alias, cred}, *applicant)
+		require.Equal(t, applicant.Version, d.Version())
 		require.Equal(t, claims, cred.Claims)
 		require.Equal(t, !alias, cred.Pseudonym == self.pseudonym(peer.Realm))
 		require.True(t, cred.Proves(self.Secret))
@@ -212,12 +215,12 @@ func TestAcceptorErrors(t *testing.T) {
 		verdict Verdict
 	}{
 		{"does not speak", atHello, []byte("G"), none},
-		{"version 2, and this side 1", atHello, []byte("WEFT\x02\x01\x00\x00"), VerdictVersion},
-		{"oversized", atHello, newMessage(kindHello, maxBody+1), none},
-		{"out of turn", atHello, newMessage(kindHello, 0), none},
+		{"version 3, and this side 1 to 2", atHello, []byte("WEFT\x03\x01\x00\x00"), VerdictVersion},
+		{"oversized", atHello, newMessage(Version1, kindHello, maxBody+1), none},
+		{"out of turn", atHello, newMessage(Version1, kindHello, 0), none},
 		{"out of turn", atHello, pairAt(t, atProof).due, none},
 		{"out of turn", atProof, pairAt(t, atHello).due, none},
-		{"out of turn", atProof, append(newMessage(kindProof, minProofSize+1), make([]byte, minProofSize+1)...), none},
+		{"out of turn", atProof, append(newMessage(Version1, kindProof, minProofSize+1), make([]byte, minProofSize+1)...), none},
 		{"the key is wrong", atProof, wrongProof, VerdictSecret},
 	} {
 		_, applicant, _, err := pairAt(t, c.step).acceptor.Receive(c.message)
@@ -252,7 +255,7 @@ func FuzzReceive(f *testing.F) {
 		for other := range steps {
 			f.Add(byte(step), byte(200), pairAt(f, other).due)
 		}
-		f.Add(byte(step), byte(0), append([]byte(newMessage(kindProof, maxBody)), make([]byte, 2*maxBody)...))
+		f.Add(byte(step), byte(0), append([]byte(newMessage(Version1, kindProof, maxBody)), make([]byte, 2*maxBody)...))
 		f.Add(byte(step), byte(3), Refusal(VerdictSlow))
 	}
 	f.Fuzz(func(t *testing.T, step, pieceSize byte, input []byte) {

@@ -33,6 +33,7 @@ type Identity struct {
 	Instance Instance
 	Realm    Realm
 	Claims   []NameClaim // one for each of its names
+	Newest   Version     // that it speaks
 }
 
 // Each use of a secret signs a prefix of its own, so no signature serves another use.

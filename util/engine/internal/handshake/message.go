@@ -20,8 +20,7 @@ import (
 var le = binary.LittleEndian
 
 const (
-	magic   = "WEFT"
-	version = 1
+	magic = "WEFT"
 
 	// The header is the magic, the version, the kind, and the length of the body.
 	versionAt  = 4
@@ -35,9 +34,9 @@ type kind uint8
 
 const (
 	kindNone      kind = iota // is never sent
-	kindHello                 // nonce, instance
-	kindChallenge             // nonce, instance, realm, proof of the acceptor's secret
-	kindProof                 // terms, alias, pseudonym, claims, proofs of the acceptor's secret and the dialer's
+	kindHello                 // nonce, instance, options
+	kindChallenge             // nonce, instance, realm, options, proof of the acceptor's secret
+	kindProof                 // terms, alias, pseudonym, claims, options, proofs of the acceptor's secret and the dialer's
 	kindVerdict               // terms, verdict
 )
 
@@ -56,19 +55,20 @@ const (
 type message []byte
 
 // newMessage returns a header, to which the body is to be appended.
-func newMessage(k kind, bodySize int) message {
+func newMessage(v Version, k kind, bodySize int) message {
 	m := append(make(message, 0, headerSize+bodySize), magic...)
-	return le.AppendUint16(append(m, version, byte(k)), uint16(bodySize))
+	return le.AppendUint16(append(m, byte(v), byte(k)), uint16(bodySize))
 }
 
 // newOpening starts a hello or a challenge: a fresh nonce, and who is speaking.
-func newOpening(k kind, bodySize int, self Instance, random func([]byte)) message {
+func newOpening(v Version, k kind, bodySize int, self Instance, random func([]byte)) message {
 	var n nonce
 	random(n[:])
-	return append(append(newMessage(k, bodySize), n[:]...), self[:]...)
+	return append(append(newMessage(v, k, bodySize), n[:]...), self[:]...)
 }
 
-func (m message) body() []byte { return m[headerSize:] }
+func (m message) body() []byte     { return m[headerSize:] }
+func (m message) version() Version { return Version(m[versionAt]) }
 
 // sender is the instance in a hello or a challenge.
 func (m message) sender() Instance { return Instance(m.body()[len(nonce{}):]) }
@@ -78,13 +78,14 @@ func (m message) is(k kind) bool {
 	if kind(m[kindAt]) != k {
 		return false
 	}
+	grows := m.version() > Version1
 	switch size := len(m.body()); k {
 	case kindHello:
-		return size == helloSize
+		return size == helloSize || grows && size > helloSize
 	case kindChallenge:
-		return size == challengeSize
+		return size == challengeSize || grows && size > challengeSize
 	case kindProof:
-		return size >= minProofSize && (size-minProofSize)%claimSize == 0
+		return grows && size > minProofSize || !grows && size >= minProofSize && (size-minProofSize)%claimSize == 0
 	case kindVerdict:
 		return size == verdictSize
 	}
@@ -96,7 +97,7 @@ type reader struct{ partial []byte }
 
 // next takes bytes of one message from data. It returns the message if that is
 // now whole, and the bytes that it did not take.
-func (r *reader) next(data []byte) (m message, rest []byte, err error) {
+func (r *reader) next(data []byte, newest Version) (m message, rest []byte, err error) {
 	data = r.fill(data, headerSize)
 	n := min(len(r.partial), len(magic))
 	if string(r.partial[:n]) != magic[:n] {
@@ -105,8 +106,8 @@ func (r *reader) next(data []byte) (m message, rest []byte, err error) {
 	if len(r.partial) < headerSize {
 		return nil, nil, nil
 	}
-	if theirs := r.partial[versionAt]; theirs != version {
-		return nil, nil, notAdmitted(fmt.Sprintf("the peer speaks protocol version %d, and this side %d", theirs, version))
+	if theirs := Version(r.partial[versionAt]); theirs < Version1 || theirs > newest {
+		return nil, nil, notAdmitted(fmt.Sprintf("the peer speaks protocol version %d, and this side %d to %d", theirs, Version1, newest))
 	}
 	size := int(le.Uint16(r.partial[lengthAt:]))
 	if size > maxBody {
@@ -169,8 +170,9 @@ func Welcome(t Terms) []byte { return verdictMessage(t, VerdictWelcome) }
 // Refusal returns the message that turns a dialer away. It may be sent at any step.
 func Refusal(v Verdict) []byte { return verdictMessage(Terms{}, v) }
 
+// A verdict is the same in all versions, since it may come before one is agreed.
 func verdictMessage(t Terms, v Verdict) message {
-	return append(t.appendTo(newMessage(kindVerdict, verdictSize)), byte(v))
+	return append(t.appendTo(newMessage(Version1, kindVerdict, verdictSize)), byte(v))
 }
 
 // VerdictFor returns the verdict that tells a dialer of an error from
@@ -190,6 +192,8 @@ func (v Verdict) err() error {
 	switch v {
 	case VerdictSecret:
 		return errWrongSecret
+	case VerdictVersion:
+		return notAdmitted("it lacks this side's version of the protocol, or an option that this side requires")
 	case VerdictClosing:
 		return fabric.ErrPeerClosed
 	case VerdictBusy:

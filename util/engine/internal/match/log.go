@@ -122,9 +122,13 @@ func (l *log[T]) skipGaps() {
 func (l *log[T]) positionOf(p Place) int {
 	position := l.head
 	if l.entries[position].place != p {
-		position, _ = slices.BinarySearchFunc(l.entries, p, func(e entry[T], p Place) int { return cmp.Compare(e.place, p) })
+		position, _ = l.positionFor(p)
 	}
 	return position
+}
+
+func (l *log[T]) positionFor(p Place) (position int, found bool) {
+	return slices.BinarySearchFunc(l.entries, p, func(e entry[T], p Place) int { return cmp.Compare(e.place, p) })
 }
 
 // Backward goes from the newest element to the oldest. The loop must not change the queue.

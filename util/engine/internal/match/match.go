@@ -53,6 +53,25 @@ type Receives[R any] struct {
 // Post adds a receive.
 func (q *Receives[R]) Post(p Pattern, r *R) Place { return q.add(p, r) }
 
+// Reserve returns the place that Post would, for a receive that is matched at once.
+func (q *Receives[R]) Reserve() Place {
+	q.last++
+	return q.last
+}
+
+// Restore posts a receive again at the place that it had. It costs as much as the queue is long.
+func (q *Receives[R]) Restore(p Pattern, r *R, at Place) {
+	position, isGap := q.positionFor(at)
+	if !isGap {
+		q.entries = slices.Insert(q.entries, position, entry[R]{})
+	}
+	q.entries[position] = entry[R]{p, at, r}
+	q.live++
+	q.head = min(q.head, position)
+	q.next = q.head
+	q.forgetPositions()
+}
+
 // Next is Find for a message that comes in order, and needs no call. It may return
 // nil where Find would not.
 func (q *Receives[R]) Next(tag uint64, from fabric.Peer) *R {

@@ -252,6 +252,20 @@ func (l *Loop) endPoll() bool {
 	return ran
 }
 
+// TakeIn has the sources hand over all that has come. Unlike Poll it keeps the lock,
+// and leaves timers and handlers for later.
+func (l *Loop) TakeIn() {
+	l.interrupt()
+	l.polling = true
+	l.poller.Poll()
+	for _, s := range l.sources {
+		s.Poll(true)
+	}
+	l.Settle()
+	l.polling = false
+	l.keepDescriptorsTrue()
+}
+
 // PollFullyNext makes the next poll leave nothing out.
 func (l *Loop) PollFullyNext() {
 	l.countdown, l.keen, l.swept = 0, max(l.keen, 1), -sweepEvery

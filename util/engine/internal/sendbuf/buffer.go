@@ -44,6 +44,15 @@ func (b *Buffer) End() Position { return b.queued }
 // Sent reports whether the transport has all the bytes before a position.
 func (b *Buffer) Sent(p Position) bool { return p <= b.sent }
 
+// Given is the position up to which the transport has the bytes.
+func (b *Buffer) Given() Position { return b.sent + Position(b.skip) }
+
+// Pass counts n bytes that went to the transport past an empty buffer.
+func (b *Buffer) Pass(n int) {
+	b.queued += Position(n)
+	b.sent = b.queued
+}
+
 // Len is the number of bytes that wait.
 func (b *Buffer) Len() int { return int(b.queued - b.sent) }
 

@@ -40,3 +40,18 @@ func (d *Decoder) Consume(n int) bool {
 	d.left -= n
 	return d.left == 0
 }
+
+// Skip passes over frames, and returns the first of this kind whose header ends in data.
+func (d *Decoder) Skip(data []byte, to Kind) (h Header, found bool) {
+	for len(data) > 0 {
+		if n := min(d.left, len(data)); n > 0 {
+			d.left, data = d.left-n, data[n:]
+		} else if h, data, found = d.Assemble(data); found {
+			d.Expect(h)
+			if h.Kind() == to {
+				return h, true
+			}
+		}
+	}
+	return Header{}, false
+}

@@ -1,4 +1,4 @@
-// Package wire is the frames of protocol 1 as bytes. docs/protocol.md describes them.
+// Package wire is the protocol's frames as bytes. docs/protocol.md describes them.
 package wire
 
 import "encoding/binary"
@@ -32,6 +32,8 @@ const (
 	KindAtomic
 	KindTouch
 	KindGoodbye
+	KindAbort   // from version 2 on
+	KindPutBack // likewise
 )
 
 // Flags modify a frame.
@@ -40,12 +42,13 @@ type Flags uint8
 // The flags, and the frames that they are for.
 const (
 	Untagged  Flags = 1 << iota // eager, announce, withdraw: the untagged queue
-	Ack                         // eager, data: answer with done when the message is whole
+	Ack                         // eager, data: answer with done when the message is whole; fetch: ask for that
 	Full                        // credit: announce what the credit does not cover
 	WithData                    // write, touch: raise a completion; eager, announce: the data was given
 	Fetching                    // atomic: answer with the old values
 	Awaited                     // fetch: the receive was posted when the announcement came
 	Unawaited                   // credit: a large eager message found no receive
+	Staying                     // goodbye: only the link ends, and the endpoint stays open
 )
 
 // A Header starts each frame. It is four words, so that it stays in registers.
@@ -104,8 +107,20 @@ func Atomic(flags Flags, length int, key, offset, id uint64) Header {
 	return header(KindAtomic, flags, 0, length, key, offset, id)
 }
 
-// Goodbye is the last frame of an endpoint that closes.
-func Goodbye() Header { return header(KindGoodbye, 0, 0, 0, 0, 0, 0) }
+// Goodbye is the last frame of a side that ends a link. From version 2 on it says how
+// many bytes of frames that side has taken in.
+func Goodbye(flags Flags, bytes uint64) Header { return header(KindGoodbye, flags, 0, 0, bytes, 0, 0) }
+
+// Abort says that no more will come of a message or a write, or is wanted of a read.
+func Abort(id uint64) Header { return header(KindAbort, 0, 0, 0, 0, 0, id) }
+
+// PutBack undoes a fetch that had Ack, so that the message is only announced again.
+func PutBack(id, replyID uint64) Header { return header(KindPutBack, 0, 0, 0, replyID, 0, id) }
+
+// AsEager is the header of a message, for when its payload is whole and needs no answer.
+func (h Header) AsEager() Header {
+	return Eager(Flags(h.first>>8)&(Untagged|WithData), h.Channel(), 0, h.a, h.b, 0)
+}
 
 // Parse reads a header. It reads each byte once, since a peer may be changing them.
 func Parse(b []byte) Header {
