@@ -96,7 +96,9 @@ func (l *link) connect(path *ibv.Path, pairing ibv.Pairing, theirs wire.Hello) e
 }
 
 func (l *link) pair(qp *ibv.QP, pairing ibv.Pairing) error {
-	pairing.Patience = l.port.host.Domain.PeerTimeout
+	// The device's eight tries take more than half of Patience. The last, seven
+	// eighths of the way, must come after an outage of the whole peer timeout.
+	pairing.Patience = l.port.host.Domain.PeerTimeout / 7 * 16
 	return qp.Connect(l.path, pairing)
 }
 

@@ -154,7 +154,9 @@ func TestSilentDevice(t *testing.T) {
 			// Halted queue pairs drop every packet, as a host without power does.
 			require.NoError(t, b.onlyLink().qp.Halt())
 			require.NoError(t, b.onlyLink().target.qp.Halt())
+			start := time.Now()
 			err := a.result(post(a, r))
+			require.Greater(t, time.Since(start), impatience)
 			require.ErrorIs(t, err, fabric.ErrPeerLost)
 			require.ErrorIs(t, err, syscall.ETIMEDOUT)
 		})

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"time"
@@ -220,7 +221,9 @@ func (c *Conn) giveUp() { c.endDrain(c.host.ep.lingerOver()) }
 func (c *Conn) endDrain(cause error) {
 	if l := c.carried; l != nil {
 		c.carried = nil
-		l.checkDelivery(c.wire, cause)
+		if l.fellShort(c.wire, cause) {
+			l.noteLost(cmp.Or(cause, l.err), nil)
+		}
 	}
 	c.drop()
 }

@@ -27,6 +27,7 @@ type queue struct {
 	done       container.Queue[fabric.Completion]
 	size       int
 	errors     int // in done
+	errorsRead uint64
 	signal     progress.Signal
 	descriptor *progress.Descriptor // once it has been asked for
 	closed     bool
@@ -107,6 +108,7 @@ func (q *queue) take(into []fabric.Completion) int {
 		c.Offset, c.Op, c.HasData, c.Err = from.Offset, from.Op, from.HasData, from.Err
 		if from.Err != nil {
 			q.errors--
+			q.errorsRead++
 		}
 	}
 	q.done.Drop(len(into))

@@ -1,9 +1,9 @@
 package engine
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
@@ -28,11 +28,12 @@ func nextLook(last time.Duration) time.Duration { return min(max(2*last, firstLo
 
 // delivery is what a link knows about that. Positions count the bytes of frames.
 type delivery struct {
-	given   sendbuf.Position // to the transport, when the link ended
-	arrived sendbuf.Position // if told
-	told    bool             // the peer has said goodbye
-	down    bool             // the transport has said that it is
-	takenIn uint64           // of the peer's stream, when Close began
+	given      sendbuf.Position // to the transport, when the link ended
+	arrived    sendbuf.Position // if told
+	goodbyeEnd sendbuf.Position // of this side's
+	told       bool             // the peer has said goodbye
+	down       bool             // the transport has said that it is
+	takenIn    uint64           // of the peer's stream, when Close began
 
 	confirming container.List[operation] // Transmitted sends, by their ends
 	timer      *progress.Timer
@@ -97,16 +98,18 @@ func (ep *endpoint) takeIn(received func() uint64) {
 
 // sayGoodbye queues a link's last frame. In version 1 that can only mean a Close.
 func (l *link) sayGoodbye() {
+	l.Flush() // what can still leave goes ahead of it
 	switch {
-	case !l.up || l.err != nil:
-	case l.version == handshake.Version1 && l.ep.closing:
-		l.queueFrame(wire.Goodbye(0, 0))
+	case !l.up || l.err != nil || l.version == handshake.Version1 && !l.ep.closing:
+		return
 	case l.version == handshake.Version1:
+		l.queueFrame(wire.Goodbye(0, 0))
 	case l.ep.closing:
 		l.queueFrame(wire.Goodbye(0, l.delivery.takenIn))
 	default:
 		l.queueFrame(wire.Goodbye(wire.Staying, l.in.received))
 	}
+	l.delivery.goodbyeEnd = l.out.End()
 }
 
 func (l *link) onGoodbye(h wire.Header) {
@@ -167,15 +170,40 @@ func (l *link) arrivedOver(c Link, cause error) sendbuf.Position {
 	return reached(t, d.given)
 }
 
-// checkDelivery reports the sends that have succeeded and may not have arrived.
-func (l *link) checkDelivery(c Link, cause error) {
-	if l.up && l.out.promised > l.arrivedOver(c, cause) {
-		l.noteLost(cmp.Or(cause, l.err))
+// fellShort reports whether sends that have succeeded may not have arrived.
+func (l *link) fellShort(c Link, cause error) bool {
+	arrived := l.arrivedOver(c, cause)
+	if end := l.delivery.goodbyeEnd; end > 0 { // the peer reads no further
+		arrived = min(arrived, end)
 	}
+	return l.up && l.out.promised > arrived
 }
 
-func (l *link) noteLost(cause error) {
+// noteLost keeps that for Flush and Close, unless the program reads it in q first.
+func (l *link) noteLost(cause error, q *queue) {
 	err := &fabric.OpError{Op: fabric.OpSend.String(), Peer: l.from, Addr: l.describe(), Err: fmt.Errorf("%w: %w", fabric.ErrUndelivered, cause)}
-	l.ep.log.Warn("sent messages may be lost", "peer", l.from, "link", l.describe(), "error", cause)
-	l.ep.addReport(l.from, report{lost: l.ep.dated(err)})
+	l.ep.addReport(l.from, report{lost: l.ep.newsIn(q, err)})
+}
+
+// tellLoss runs end, which ends the operations of a broken link, so that their errors
+// tell of its lost sends too.
+func (l *link) tellLoss(ops []*operation, end func()) {
+	ep, cause := l.ep, l.err
+	l.err = fmt.Errorf("%w, and %w", cause, fabric.ErrUndelivered)
+	awaited := slices.ContainsFunc(ops, func(o *operation) bool {
+		return o.request != nil && o.flags&fabric.Detach == 0 && !o.ch.expendable
+	})
+	sendErrors, recvErrors := ep.sendCQ.errors, ep.recvCQ.errors
+	end()
+	switch {
+	case ep.closing:
+		l.noteLost(cause, nil)
+	case awaited:
+	case ep.sendCQ.errors > sendErrors:
+		l.noteLost(cause, ep.sendCQ)
+	case ep.recvCQ.errors > recvErrors:
+		l.noteLost(cause, ep.recvCQ)
+	default:
+		l.noteLost(cause, nil)
+	}
 }

@@ -202,6 +202,18 @@ func (l *link) teardown() {
 	ep.log.Info("link down", "peer", p.handle, "link", l.describe(), "error", l.err)
 
 	l.endDelivery()
+	if l.up && !l.via.graceful && l.fellShort(l.conn.wire, l.err) {
+		l.tellLoss(append(l.operations(), ep.receivesFrom(l.from)...), l.endAll)
+	} else {
+		l.endAll()
+	}
+	l.retryPendingConn()
+	ep.reclaim(p)
+}
+
+// endAll closes the connection, and ends all that needs the link.
+func (l *link) endAll() {
+	ep, p := l.ep, l.peer
 	ops := l.closeConn(l.operations())
 	l.failInjects()
 	for _, o := range ops {
@@ -226,8 +238,6 @@ func (l *link) teardown() {
 	}
 	p.link, p.lost = nil, l.err
 	l.reportLoss()
-	l.retryPendingConn()
-	ep.reclaim(p)
 }
 
 // operations returns all that the link has, in the order of posting.
@@ -249,7 +259,6 @@ func (l *link) closeConn(ops []*operation) []*operation {
 	switch c := l.conn; {
 	case c == nil:
 	case !l.via.graceful:
-		l.checkDelivery(c.wire, l.err)
 		c.close()
 	default:
 		ops = slices.DeleteFunc(ops, func(o *operation) bool {

@@ -98,10 +98,10 @@ func (l *link) failInjects() {
 	for _, i := range l.out.injects {
 		err := &fabric.OpError{Op: fabric.OpSend.String(), Peer: l.from, Addr: l.describe(), Err: l.err}
 		ep.stats.Errors++
-		ep.noteFailure(i.ch, l.from, err, true)
 		i.ch.raise(i.ch.sendCQ, fabric.Completion{
 			Op: fabric.OpSend, Context: i.context, Peer: l.from, Tag: i.tag, Data: i.data, Size: i.size, Err: err,
 		})
+		ep.noteFailure(i.ch, l.from, err, true)
 		l.outboundEnded(i.seq, i.ch.forFlush(err))
 	}
 }

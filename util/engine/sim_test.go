@@ -93,6 +93,7 @@ type sim struct {
 	spiteful bool     // regions close while they are in use
 	calm     bool     // no more random actions
 	paused   *simNode // it does not run, and time passes quickly
+	server   bool     // see beServer
 	wild     bool     // most receives take any message
 
 	requestOdds int            // one post in so many names a request, or none if 0
@@ -176,6 +177,10 @@ func (s *sim) setUp() {
 	s.framer, s.threads, s.traits.DeviceAtomics = s.oneIn(2), pick(net, 1, 4), s.direct
 	s.sleepy, s.spiteful, s.requestOdds = s.oneIn(3), s.oneIn(3), pick(net, 0, 2, 6)
 	s.passive[simSlots-1], s.wild = s.oneIn(2), s.oneIn(3)
+	if s.oneIn(6) {
+		s.beServer()
+		return
+	}
 	for _, a := range []struct {
 		act         func(*simNode)
 		weight, odd int

@@ -232,7 +232,7 @@ func (n *simNode) postSend(o *simOp) {
 
 func (n *simNode) someMatch() *simOp {
 	o := n.newOp(fabric.OpRecv, n.someChannel(), fabric.AnyPeer)
-	if n.wild && !n.oneIn(5) {
+	if n.wild && !n.oneIn(3) {
 		o.flags = pick(n.simNet, 0, fabric.Untagged)
 		if o.flags == 0 {
 			o.ignore = math.MaxUint64
@@ -255,6 +255,9 @@ func (n *simNode) recv() {
 	}
 	o := n.someMatch()
 	size := pick(n.simNet, n.largest, n.someSize())
+	if n.server && o.flags&fabric.Untagged != 0 {
+		size *= 3
+	}
 	if o.flags&fabric.Untagged != 0 && size > 0 && n.oneIn(2) {
 		o.flags |= fabric.Multi
 	}

@@ -182,6 +182,7 @@ func (n *simNode) completed(number int, c fabric.Completion) {
 	n.logf("completion on channel %d: %+v", number, c)
 	n.events++
 	n.seen[c.Op.String()]++
+	n.noteWarning(c.Err)
 	must(!n.ended, "node %d: a completion after Close", n.slot)
 	must(!errors.Is(c.Err, fabric.ErrProtocol), "node %d: an honest peer is accused: %v", n.slot, c.Err)
 	switch c.Op {

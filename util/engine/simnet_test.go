@@ -23,6 +23,7 @@ type simNet struct {
 	direct  bool           // links offer and move, and ports register
 	decoy   bool           // an ephemeral name's first address refuses
 	jitter  bool           // a Send may stall its link
+	halted  bool           // no transfer ends
 	framer  bool           // links build small frames in place, and hand some over whole
 	threads int            // that each host has
 	seen    map[string]int // what has been reached, and how often
@@ -214,7 +215,7 @@ func (w *simWire) step(hurry bool) {
 		w.join(n.ports[w.target])
 	case w.target != "":
 		w.target, w.err = "", syscall.ECONNREFUSED
-	case w.ripe < len(w.moves) && (len(w.flight) == 0 || n.oneIn(2)):
+	case w.ripe < len(w.moves) && !n.halted && (len(w.flight) == 0 || n.oneIn(2)):
 		w.ripe++
 	case len(w.flight) > 0:
 		k := len(w.flight)

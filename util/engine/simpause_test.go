@@ -11,6 +11,28 @@ import (
 
 // These are a simulated program's pauses, and what must hold for the others meanwhile.
 
+// beServer makes a run of nothing but clients that pause, and one node that receives from them all.
+func (s *sim) beServer() {
+	s.wild, s.server, s.passive, s.sleepy = true, true, [simSlots]bool{}, false
+	s.nodes = make([]*simNode, simSlots)
+	extra := pick(s.simNet, (*simNode).recv, (*simNode).recv, (*simNode).cancel, (*simNode).peek)
+	s.actions[0] = []func(*simNode){(*simNode).recv, (*simNode).recv, (*simNode).recv, extra}
+	if s.oneIn(3) {
+		s.actions[0] = append(s.actions[0], (*simNode).pause)
+	}
+	extra = pick(s.simNet, (*simNode).send, (*simNode).send, (*simNode).cancel)
+	for slot := 1; slot < simSlots; slot++ {
+		s.actions[slot] = []func(*simNode){(*simNode).send, (*simNode).send, (*simNode).pause, extra}
+	}
+	for slot := range s.nodes {
+		s.start(slot)
+	}
+	for _, n := range s.nodes[1:] {
+		n.sendTo(n.insertName(s.nodes[0].who))
+	}
+	s.settle()
+}
+
 // pause stops the node for longer than the others wait for it, and for less than any timeout.
 func (n *simNode) pause() {
 	s := n.sim
@@ -21,8 +43,8 @@ func (n *simNode) pause() {
 		n.send()
 	}
 	n.logf("pauses")
-	s.paused = n
-	for range pick(s.simNet, 2, 5, 12) {
+	s.paused, s.halted = n, s.oneIn(2)
+	for range pick(s.simNet, 2, 5, 12, 12) {
 		s.now += 10 * time.Millisecond
 		for range s.rng.IntN(20) {
 			s.step()
@@ -37,7 +59,7 @@ func (n *simNode) pause() {
 			}
 		}
 	}
-	s.paused = nil
+	s.paused, s.halted = nil, false
 	n.logf("goes on")
 }
 
@@ -63,7 +85,7 @@ func (s *sim) discardable(send *simOp) bool {
 	})
 }
 
-// noteWarning takes the result of a Flush or a Close.
+// noteWarning takes any error that the program gets.
 func (n *simNode) noteWarning(err error) {
 	if errors.Is(err, fabric.ErrUndelivered) {
 		n.seen["undelivered"]++

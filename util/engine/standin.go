@@ -169,7 +169,7 @@ func (l *link) onPutBack(h wire.Header) {
 	case !o.extra.aborted:
 		o.sendAbort()
 		if o.extra.promised {
-			l.noteLost(fmt.Errorf("%w on both sides, when it had left and not yet arrived", fabric.ErrCanceled))
+			l.noteLost(fmt.Errorf("%w on both sides, when it had left and not yet arrived", fabric.ErrCanceled), nil)
 		}
 	}
 }
