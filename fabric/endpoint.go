@@ -63,11 +63,14 @@ type Channel interface {
 	// If there is none and op.From has been lost, it returns that error.
 	Peek(op RecvOp) (m Message, found bool, err error)
 	// Cancel asks that the operations with this context end soon, and returns
-	// [ErrNotFound] if there is none. Each still ends exactly once. An unmatched
-	// receive or send, and anything that has not started, ends in [ErrCanceled].
-	// Any other ends normally or, if it stalls for the peer timeout, by breaking
-	// the link. A send that was announced needs the peer's answer, and can
-	// stall too. A small inject counts as sent once it is posted.
+	// [ErrNotFound] if there is none. Each still ends exactly once, within about
+	// 15 ms whatever the peer does: normally, in [ErrCanceled], or in [ErrUnconfirmed].
+	// A message is received only if its send does not end in ErrCanceled, and a
+	// cancelled receive leaves its message for the next. A small inject counts as sent
+	// once it is posted.
+	//
+	// Without [PausedPeers], and with a peer of the first release, one that has started may
+	// need the peer. If it stalls for the peer timeout, it ends by breaking the link.
 	Cancel(context uint64) error
 
 	// Read copies from a peer's region to buf, followed by op.Rest.
@@ -121,7 +124,8 @@ type ChannelConfig struct {
 // Links are made on first use. Implementations embed [UnsupportedEndpoint].
 //
 // Close delivers what was sent or injected, for at most the linger time, and
-// returns an error if it could not. A message above the eager limit is delivered
+// returns an error if it could not. It also reports, with [ErrUndelivered], earlier
+// sends that may have been lost and that no Flush or completion has told of. A message above the eager limit is delivered
 // only to a receive, so cancel one that will have none. Close ends all other
 // operations with [ErrClosed], and closes the endpoint's channels, counters and
 // regions. Their completions can still be read. After it returns, no buffer is
@@ -143,10 +147,12 @@ type Endpoint interface {
 	Progress() error
 	// Flush waits until every send, inject, read, write and atomic posted so far
 	// to the peer has ended, on all channels. AnyPeer means all peers. It
-	// returns the error of the first that failed meanwhile, or ctx.Err().
+	// returns ctx.Err(), or the first error among those and the ones that have failed since
+	// the last Flush, unless that was read from the CQ or a request already. In the same
+	// way it reports, with [ErrUndelivered], sends that had succeeded and may be lost.
 	Flush(ctx context.Context, peer Peer) error
-	// Disconnect ends the link to a peer, if there is one. What was sent still
-	// arrives. Both sides fail their operations with [ErrPeerLost], and the next
+	// Disconnect ends the link to a peer, if there is one. What was sent has
+	// the linger time to arrive, or is reported as lost. Both sides fail their operations with [ErrPeerLost], and the next
 	// post makes a new link.
 	Disconnect(Peer) error
 

@@ -23,7 +23,8 @@ var (
 	ErrNoProvider = errors.New("no provider found")
 	// ErrNotFound reports a cancel that names no pending operation, or an unknown claim.
 	ErrNotFound = errors.New("no such operation")
-	// ErrCanceled ends an operation that was cancelled, and had no effect.
+	// ErrCanceled ends an operation that was cancelled, and had no effect. The buffer
+	// of a receive or a read may hold a part of the data.
 	ErrCanceled = errors.New("operation canceled")
 	// ErrUnconfirmed ends a write, an atomic, or a send with [Delivered] or [Transmitted],
 	// that was cancelled while its peer did not answer. It may have taken effect, or

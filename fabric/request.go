@@ -22,7 +22,7 @@ type Request interface {
 	//
 	// If ctx ends first, Wait cancels the round and still waits for its end, so
 	// the buffers are always the caller's again. It then returns ctx.Err() in
-	// place of an [ErrCanceled].
+	// place of an [ErrCanceled], and joined to an [ErrUnconfirmed].
 	Wait(ctx context.Context) ([]Completion, error)
 	// Await makes progress until the round has ended, and leaves the completions
 	// for Wait. If ctx ends first it returns ctx.Err(), and the round goes on.
