@@ -14,9 +14,10 @@ import (
 const (
 	// forever is the linger time unless the user gives one. The loss of a rank ends the wait for it.
 	forever = 100 * 365 * 24 * time.Hour
-	// receiveWait is how long the world's Close waits for a rank that makes progress
-	// to take a started send. The rank may be waiting for that very Close.
-	receiveWait = 2 * time.Second
+	// The world's Close gives up on started sends after so many looks, that far apart, at
+	// receivers that make progress and take none. They may be waiting for that very Close.
+	idleLooks    = 20
+	lookInterval = 100 * time.Millisecond
 )
 
 // Close frees the communicator, without waiting for the other ranks. What was sent
@@ -172,12 +173,15 @@ func deliverStarted(ctx context.Context, comms []*Comm) {
 	for _, c := range comms {
 		sends = c.appendStartedSends(sends)
 	}
-	for before := 0; len(sends) > 0 && len(sends) != before && ctx.Err() == nil; {
-		before = len(sends)
-		awaitReceivers(ctx, sends)
-		brief, cancel := context.WithTimeout(ctx, receiveWait)
+	for idle := 0; len(sends) > 0 && idle < idleLooks && ctx.Err() == nil; idle++ {
+		awaitReceivers(ctx, sends) // so a pause of any length counts as one look
+		before := len(sends)
+		brief, cancel := context.WithTimeout(ctx, lookInterval)
 		sends = slices.DeleteFunc(sends, func(r Request) bool { return r.awaitSend(brief) })
 		cancel()
+		if len(sends) < before {
+			idle = 0
+		}
 	}
 }
 

@@ -50,6 +50,10 @@ func TestTheWorldWaitsForSlowRanks(t *testing.T) {
 		}
 		buf := make([]byte, []int{16000, 1, large, 1}[pair])
 		if c.Rank() == 1 {
+			// Its pause begins after the other's Close has.
+			for start := time.Now(); pair == 2 && err == nil && time.Since(start) < lookInterval; {
+				err = c.ep.Progress()
+			}
 			time.Sleep(pause)
 		}
 		for i := 0; i < []int{14, 100, 1, 1}[pair] && err == nil; i++ {
