@@ -24,8 +24,9 @@ type Buffer struct {
 	tail         []byte // the last piece, which can still grow
 	queued, sent Position
 	pieces       [][]byte
-	first        int // the first piece that is not all sent
-	skip         int // see Skip
+	first        int      // the first piece that is not all sent
+	skip         int      // see Skip
+	copied       Position // nothing before this is lent
 	chunks       []chunk
 	pool         *container.Buffers
 }
@@ -107,11 +108,15 @@ func (b *Buffer) Lend(piece []byte) {
 	b.queued += Position(len(piece))
 }
 
-// CopyLent copies all that waits, so that those who lent it can have it back.
+// CopyLent copies all that waits, so that those who lent it can have it back. No byte
+// is copied twice.
 func (b *Buffer) CopyLent() {
-	for i := b.first; i < len(b.pieces); i++ {
+	end := b.queued - Position(len(b.tail))
+	for i, at := len(b.pieces)-1, end; i >= b.first && at > b.copied; i-- {
 		b.pieces[i] = slices.Clone(b.pieces[i])
+		at -= Position(len(b.pieces[i]))
 	}
+	b.copied = end
 }
 
 // Skip says that the transport has the first n bytes of the frame that is queued
