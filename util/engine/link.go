@@ -44,7 +44,8 @@ type link struct {
 	via      carrier
 	out      output
 	in       input
-	active   container.List[operation] // those that wait for the peer or the transport
+	active   container.List[operation]           // those that wait for the peer or the transport
+	working  container.Groups[uint64, operation] // see workingOn
 	accesses accesses
 	activity uint64 // counts steps of payload
 	cancels  cancels

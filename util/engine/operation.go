@@ -91,10 +91,12 @@ type operation struct {
 	canceled bool // too late to end at once: see abandon.go
 	awaited  bool // it was posted when its message was announced
 	kept     bool // the sender keeps the message until the receiver says done
+	sought   bool // workingOn has seen it in its present state
 	hasExtra bool
 	extra    *extra // kept for the next use of the record
 
 	inList, inOwner container.Node[operation]
+	inWorking       *container.Node[operation]
 
 	match matched // from bind on
 }
@@ -189,6 +191,9 @@ func (s *spareOps) put(o *operation) {
 
 // enter moves the operation to a state, and to the list of those in it.
 func (o *operation) enter(list *container.List[operation], s opState) {
+	if o.sought {
+		o.forgetSearch()
+	}
 	if o.list != nil {
 		o.list.Remove(&o.inList)
 	} else {
@@ -200,6 +205,9 @@ func (o *operation) enter(list *container.List[operation], s opState) {
 
 // leaveLists undoes enter.
 func (o *operation) leaveLists() {
+	if o.sought {
+		o.forgetSearch()
+	}
 	o.unindex()
 	o.list.Remove(&o.inList)
 	o.owner().Remove(&o.inOwner)

@@ -121,19 +121,40 @@ func (l *link) abortStored(m *message) {
 }
 
 // workingOn returns the operation that is taking a peer's message or write, or answering
-// its read. It returns nil if there is none.
+// its read. It returns nil if there is none. Only now are the link's operations put under
+// the peer's ids, from where the last search left off.
 func (l *link) workingOn(remote uint64) *operation {
+	if o := l.in.write; o != nil && o.remote == remote {
+		return o
+	}
 	for _, list := range [...]*container.List[operation]{&l.active, &l.out.bulk} {
-		for o := range list.All() {
-			switch {
-			case o.remote != remote || o.flow != nil:
-			case o.state == opStandIn && o.kind == fabric.OpRecv && !o.kept,
-				o.state == opFetching, o.state == opMoving, o.state == opStreaming, o == l.in.write:
-				return o
+		for o := range list.Backward() {
+			if o.sought {
+				break
+			}
+			l.ep.searchSteps++
+			if o.sought = true; o.worksForPeer() {
+				o.inWorking = &container.Node[operation]{Owner: o}
+				l.working.Add(o.remote, o.inWorking)
 			}
 		}
 	}
-	return nil
+	return l.working.First(remote)
+}
+
+func (o *operation) worksForPeer() bool {
+	if o.state == opStandIn {
+		return o.kind == fabric.OpRecv && !o.kept
+	}
+	return o.flow == nil && (o.state == opFetching || o.state == opMoving || o.state == opStreaming)
+}
+
+// forgetSearch follows any change of state of an operation that workingOn has seen.
+func (o *operation) forgetSearch() {
+	if o.inWorking != nil {
+		o.link.working.Remove(o.remote, o.inWorking)
+	}
+	o.sought, o.inWorking = false, nil
 }
 
 // undoAborted frees a receive whose message will not come.
