@@ -130,6 +130,11 @@ func (ep *endpoint) delivered() bool {
 			return false
 		}
 	}
+	for g := range ep.standIns.All() {
+		if g.mayBePutBack() {
+			return false
+		}
+	}
 	return true
 }
 

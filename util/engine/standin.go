@@ -58,6 +58,10 @@ func (g *operation) sendAbort() {
 	g.link.queueFrame(wire.Abort(g.id))
 }
 
+// mayBePutBack reports whether a stand-in's send has succeeded, though the receiver can
+// still drop what it has of the message.
+func (g *operation) mayBePutBack() bool { return g.extra.promised && !g.extra.aborted }
+
 // endStandIn is complete for a stand-in. The error is nil if all its data has come.
 func (g *operation) endStandIn(err error) {
 	l, x := g.link, g.extra
@@ -67,6 +71,9 @@ func (g *operation) endStandIn(err error) {
 			x.owned = nil
 		}
 		m.dismissStandIn()
+	}
+	if g.mayBePutBack() && l.err != nil {
+		l.noteLost(l.err, nil)
 	}
 	access := x.access
 	l.ep.recycle(g)
