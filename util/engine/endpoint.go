@@ -43,7 +43,7 @@ type endpoint struct {
 	claimed      map[fabric.Ticket]*message
 	lastTicket   fabric.Ticket
 	hidden       int // messages: see putback.go
-	putBackBytes int // in those that were put back whole
+	putBackBytes int // in the copies of those that were put back
 
 	// Memory.
 	scope   memory.Scope

@@ -95,6 +95,7 @@ func (l *link) putBackFetched(o *operation) *message {
 		return m
 	}
 	g.extra.owned = l.loop.Buffers.Get(o.size)
+	l.ep.putBackBytes += o.size
 	o.copyMoved(g.extra.owned)
 	g.setBuffer(g.extra.owned)
 	g.rewind()

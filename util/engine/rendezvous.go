@@ -145,7 +145,9 @@ func (l *link) fetch(o *operation) {
 	if o.awaited {
 		flags = wire.Awaited
 	}
-	o.kept = !o.canCopyOut() && l.version > handshake.Version1
+	// No credit bounds the copies of messages that were put back, so this does.
+	mayCopy := o.canCopyOut() && l.ep.putBackBytes < l.ep.dom.cfg.UnexpectedBytes
+	o.kept = !mayCopy && l.version > handshake.Version1
 	if o.kept {
 		flags |= wire.Ack
 	}

@@ -65,6 +65,7 @@ func (g *operation) mayBePutBack() bool { return g.extra.promised && !g.extra.ab
 // endStandIn is complete for a stand-in. The error is nil if all its data has come.
 func (g *operation) endStandIn(err error) {
 	l, x := g.link, g.extra
+	l.ep.putBackBytes -= len(x.owned)
 	if m := x.message; m != nil {
 		if err == nil {
 			m.becomeWhole(x.owned)
