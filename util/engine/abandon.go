@@ -126,6 +126,8 @@ func (o *operation) deservesToFinish(moves bool) bool {
 // abandon ends a cancelled operation without the peer, and reports whether it could.
 func (l *link) abandon(o *operation) bool {
 	switch {
+	case l.standIns >= maxStandIns:
+		return false
 	case o.flow == nil:
 		return l.abandonRecv(o)
 	case o.kind == fabric.OpSend:

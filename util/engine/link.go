@@ -48,6 +48,7 @@ type link struct {
 	working  container.Groups[uint64, operation] // see workingOn
 	accesses accesses
 	activity uint64 // counts steps of payload
+	standIns int
 	cancels  cancels
 	delivery delivery
 

@@ -11,7 +11,11 @@ import (
 
 // A stand-in takes over the id of an operation that has ended, or has been posted again,
 // while its peer still has something to say to it. It ends with the frame that would have
-// ended that operation, and has no completion. The credit that it holds bounds their number.
+// ended that operation, and has no completion.
+
+// maxStandIns is for a peer that keeps the link going and answers none of them. With so
+// many on a link, a cancelled operation waits for the peer.
+const maxStandIns = 1 << 16
 
 // standIn is what a stand-in has, and no other operation.
 type standIn struct {
@@ -28,6 +32,7 @@ func (l *link) standInFor(o *operation) *operation {
 	g := l.ep.newOperation(o.kind, l.from, 0, 0)
 	g.useLink(l)
 	g.more()
+	l.standIns++
 	g.ch, g.state, g.remote = nil, opStandIn, o.remote
 	g.enter(&l.active, opStandIn)
 	if o.state == opFetching {
@@ -77,6 +82,7 @@ func (g *operation) endStandIn(err error) {
 		l.noteLost(l.err, nil)
 	}
 	access := x.access
+	l.standIns--
 	l.ep.recycle(g)
 	if access {
 		l.accesses.started--
