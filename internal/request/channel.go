@@ -5,7 +5,8 @@
 // The adapter cannot make a provider's queues longer. A post that names a request
 // still needs a place in one, and waits in the adapter until then, where Flush and
 // the endpoint's Close do not see it. A wrong argument in such a post is found
-// only when its turn comes, and goes to its request.
+// only when its turn comes, and goes to its request. [fabric.Transmitted] acts as
+// Delivered, and [fabric.Discard] is refused.
 package request
 
 import (
@@ -47,6 +48,13 @@ func OpenChannel(ep fabric.Endpoint, cfg fabric.ChannelConfig) (fabric.Channel, 
 	a.Channel = ch
 	a.forget()
 	return a, nil
+}
+
+// Adapted reports whether a channel from [OpenChannel] is that of a provider which has
+// only the calls and flags of the first release.
+func Adapted(ch fabric.Channel) bool {
+	_, adapted := ch.(*adapter)
+	return adapted
 }
 
 // An adapter adds requests to a channel that has none.
@@ -134,6 +142,8 @@ func (a *adapter) check(op *operation, named fabric.Request) (*request, error) {
 	detach := op.flags&fabric.Detach != 0
 	var why string
 	switch {
+	case op.flags&fabric.Discard != 0:
+		return nil, fmt.Errorf("%w: Discard needs a provider with the capability %v", fabric.ErrNotSupported, fabric.PausedPeers)
 	case named != nil && (r == nil || r.adapter != a):
 		why = "the Request is not from this channel"
 	case r == nil && detach:

@@ -49,6 +49,9 @@ func (o *operation) postTo(ch fabric.Channel, context uint64, willWait bool) err
 	if willWait {
 		flags |= fabric.NotifyReady
 	}
+	if flags&fabric.Transmitted != 0 {
+		flags = flags&^fabric.Transmitted | fabric.Delivered
+	}
 	switch o.kind {
 	case fabric.OpSend:
 		o.send.Context, o.send.Flags, o.send.Rest, o.send.Request = context, flags, o.rest, nil

@@ -3,6 +3,7 @@ package request
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 
 	"github.com/weft-fabric/weft/fabric"
@@ -86,6 +87,8 @@ func (r *request) Wait(ctx context.Context) ([]fabric.Completion, error) {
 	for i := range results {
 		if err := results[i].Err; stopped != nil && errors.Is(err, fabric.ErrCanceled) {
 			return results, stopped
+		} else if stopped != nil && errors.Is(err, fabric.ErrUnconfirmed) {
+			return results, fmt.Errorf("%w: %w", stopped, err)
 		} else if err != nil {
 			return results, err
 		}

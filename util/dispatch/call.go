@@ -3,6 +3,7 @@ package dispatch
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"sync/atomic"
 
@@ -54,14 +55,14 @@ func (d *Dispatcher) begin(ctx context.Context, c *call) (err error) {
 		return invalid(c.kind.String(), "a dispatcher takes no Request or Detach: it does the waiting itself")
 	case c.span == untilEnded && (c.quiet() || c.flags&fabric.Multi != 0):
 		return invalid(c.kind.String(), "a blocking call takes no Counter, Quiet, Inject or Multi: post the operation instead")
-	case c.span == untilPosted && d.handlers == nil:
+	case c.span == untilPosted && d.handlers == nil && c.flags&fabric.Discard == 0:
 		return invalid(c.kind.String(), "a post needs Config.Handler, to take its completion")
 	case c.span == untilPosted && c.context > MaxContext:
 		return invalid(c.kind.String(), "Context is above dispatch.MaxContext")
 	case d.closed.Load() || ctx.Err() != nil:
 		return c.error(d.whyStopped(ctx))
 	}
-	if c.quiet() {
+	if c.quiet() && d.handlers != nil {
 		if err := d.handlers.awaitFewerFailures(ctx); err != nil {
 			return c.error(err)
 		}
@@ -91,8 +92,8 @@ func (d *Dispatcher) finish(ctx context.Context, c *call, refusal error, result 
 	// A post that found room has no completion here. Any other call has one.
 	completions, err := c.request.Wait(ctx)
 	if len(completions) > 0 {
-		if err != nil && errors.Is(completions[0].Err, fabric.ErrCanceled) {
-			err = c.error(d.whyStopped(ctx))
+		if err != nil {
+			err = d.explain(ctx, c, completions[0].Err)
 		}
 		if result != nil {
 			*result = completions[0]
@@ -103,7 +104,18 @@ func (d *Dispatcher) finish(ctx context.Context, c *call, refusal error, result 
 	return err
 }
 
-// whyStopped says what ended a call before it had any effect.
+// explain adds the reason to the error of an operation that was cancelled.
+func (d *Dispatcher) explain(ctx context.Context, c *call, err error) error {
+	switch {
+	case errors.Is(err, fabric.ErrCanceled):
+		return c.error(d.whyStopped(ctx))
+	case errors.Is(err, fabric.ErrUnconfirmed) && (d.closed.Load() || ctx.Err() != nil):
+		return c.error(fmt.Errorf("%w: %w", d.whyStopped(ctx), fabric.ErrUnconfirmed))
+	}
+	return err
+}
+
+// whyStopped says what ended a call early.
 func (d *Dispatcher) whyStopped(ctx context.Context) error {
 	switch {
 	case d.closed.Load():

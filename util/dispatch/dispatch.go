@@ -6,8 +6,10 @@
 // [Dispatcher.Send], Recv, Read, Write and Atomic return when their operation
 // has ended. Cancelled or not, the buffer is then the caller's again. A call
 // whose context ends either fails and had no effect, or succeeds because it was
-// too late to stop: no message is lost to a cancellation. It may therefore
-// outlast its context, by the rules of [fabric.Channel.Cancel].
+// too late to stop: no message is lost to a cancellation. The exception is an
+// error that also matches [fabric.ErrUnconfirmed]: the peer did not answer, and the
+// operation may take effect. With [fabric.PausedPeers] a call returns promptly
+// whatever the peer does, by the rules of [fabric.Channel.Cancel].
 //
 // No call returns [fabric.ErrAgain]. Operations wait for room, and are posted to
 // each peer in the order of the calls. A call waits on a [fabric.Request]: it
@@ -35,7 +37,8 @@ import (
 )
 
 // ErrStalled ends a handler's call when [Config.MaxBlocked] other handlers have
-// been blocked for [Config.StallTimeout]. The operation had no effect.
+// been blocked for [Config.StallTimeout]. The operation had no effect, unless the
+// error also matches [fabric.ErrUnconfirmed].
 var ErrStalled = errors.New("too many handlers are blocked: raise MaxBlocked, or limit the requests in flight")
 
 // MaxContext is the largest Context of a posted operation. Those above it name
@@ -112,6 +115,8 @@ func New(ep fabric.Endpoint, cfg Config) (*Dispatcher, error) {
 // Close cancels the dispatcher's operations, and closes its channel. Calls that
 // it cancels return [fabric.ErrClosed]. It does not wait, and so a handler may
 // call it: the Handler still gets the completion of each posted operation.
+// What was sent or injected still goes, and the endpoint's Flush and Close report
+// it if it is lost.
 func (d *Dispatcher) Close() error {
 	if !d.shut() {
 		return nil

@@ -21,6 +21,27 @@ func (d *Dispatcher) Recv(ctx context.Context, buf []byte, op fabric.RecvOp) (fa
 	return d.recv(ctx, buf, &op, untilEnded)
 }
 
+// Call sends a request and receives its reply. The receive is posted first, so a
+// receive with [fabric.Discard] drops the reply only if it comes after Call has
+// returned. The peer may have the request even if Call fails.
+func (d *Dispatcher) Call(ctx context.Context, request []byte, send fabric.SendOp, reply []byte, recv fabric.RecvOp) (result fabric.Completion, err error) {
+	c := recvCall(&recv, untilEnded)
+	if err := d.begin(ctx, &c); err != nil {
+		return result, err
+	}
+	recv.Context, recv.Flags, recv.Request = c.opFields()
+	refusal := d.ch.Recv(reply, recv)
+	if refusal == nil {
+		if err := d.Send(ctx, request, send); err != nil {
+			c.request.Cancel()
+			_ = d.finish(ctx, &c, nil, nil) // the send's error is the cause
+			return result, err
+		}
+	}
+	err = d.finish(ctx, &c, refusal, &result)
+	return result, err
+}
+
 // Read copies from a peer's region to buf.
 func (d *Dispatcher) Read(ctx context.Context, buf []byte, op fabric.RMAOp) error {
 	return d.access(ctx, fabric.OpRead, buf, &op, untilEnded)
@@ -45,6 +66,7 @@ func (d *Dispatcher) PostSend(ctx context.Context, buf []byte, op fabric.SendOp)
 }
 
 // PostRecv waits for room, and posts a receive whose completion goes to the Handler.
+// One with [fabric.Discard] needs no Handler: see [Dispatcher.Call].
 func (d *Dispatcher) PostRecv(ctx context.Context, buf []byte, op fabric.RecvOp) error {
 	_, err := d.recv(ctx, buf, &op, untilPosted)
 	return err
@@ -83,8 +105,12 @@ func (d *Dispatcher) send(ctx context.Context, buf []byte, op *fabric.SendOp, s 
 	return d.finish(ctx, &c, d.ch.Send(buf, *op), nil)
 }
 
+func recvCall(op *fabric.RecvOp, s span) call {
+	return call{span: s, kind: fabric.OpRecv, peer: op.From, context: op.Context, flags: op.Flags, counted: op.Counter != nil, named: op.Request != nil}
+}
+
 func (d *Dispatcher) recv(ctx context.Context, buf []byte, op *fabric.RecvOp, s span) (result fabric.Completion, err error) {
-	c := call{span: s, kind: fabric.OpRecv, peer: op.From, context: op.Context, flags: op.Flags, counted: op.Counter != nil, named: op.Request != nil}
+	c := recvCall(op, s)
 	if err := d.begin(ctx, &c); err != nil {
 		return result, err
 	}
