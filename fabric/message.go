@@ -54,7 +54,8 @@ const (
 	Detach
 	// Transmitted completes a Send only when the peer's host has it, and all that left
 	// before it, so that this process may exit. Unlike [Delivered], it does not need
-	// the peer's process to run, if the message is within the eager limit.
+	// the peer's process to run, if the message is within the eager limit. With
+	// [Fence] it also waits for the channel's earlier injects that had to be announced.
 	Transmitted
 	// Discard makes a Recv with no buffer drop every message that it matches and that
 	// no other receive awaits, including those that wait now. Their senders succeed. It

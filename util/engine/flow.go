@@ -35,6 +35,7 @@ type flow struct {
 	used          int // places in the send queue
 	accesses      int // remote accesses that are past the fences
 	deviceAtomics int // among those
+	injects       int // that were announced, and have not ended
 	wantRoom      []*channel
 	unparkJob     func()
 }
@@ -136,7 +137,7 @@ func (o *operation) copyIfInject() {
 // in frames keep their order anyway, but a device's keep none.
 func (f *flow) holdsBack(o *operation) bool {
 	fence := o.flags&fabric.Fence != 0 || o.flags&fabric.Ordered != 0 && (f.deviceAtomics > 0 || o.isDeviceAtomic())
-	return fence && (f.accesses > 0 || !f.queue.Empty())
+	return fence && (f.accesses > 0 || !f.queue.Empty() || f.injects > 0 && o.flags&fabric.Transmitted != 0)
 }
 
 func (f *flow) passFence(o *operation) {
@@ -214,6 +215,9 @@ func (f *flow) ended(o *operation, err error, told bool) {
 	}
 	if o.hasRoom {
 		f.used--
+	}
+	if o.hasExtra && o.extra.announcedInject {
+		f.injects--
 	}
 	if err != nil && !o.canceled && o.state != opParked && !errors.Is(err, fabric.ErrCanceled) && (!told || ep.closing) {
 		ep.noteFailure(o.ch, l.from, err, o.flags&fabric.Quiet != 0 && o.counter == nil)

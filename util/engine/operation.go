@@ -113,6 +113,8 @@ type extra struct {
 	offset   uint64 // in the region, or in the Multi buffer
 	opened   bool   // a write's first frame has been queued
 
+	announcedInject bool // it counts among its flow's injects
+
 	served
 	cancellation
 	standIn

@@ -56,6 +56,10 @@ func (f *flow) announce(o *operation) bool {
 	h := wire.Announce(messageFlags(o.flags), f.number, key, o.tag, o.data, o.wireID())
 	wire.PutAnnouncement(l.queueControl(h), o.size, key)
 	o.enter(&l.active, opAnnounced)
+	if o.flags&fabric.Inject != 0 {
+		o.more().announcedInject = true
+		f.injects++
+	}
 	l.ep.stats.Rendezvous++
 	return true
 }
