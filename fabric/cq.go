@@ -68,7 +68,9 @@ const (
 	// OpRelease hands back a [Multi] buffer, after all its messages. Len is the
 	// number of bytes used.
 	OpRelease
-	// OpPeerLost tells of a link that went down, if ReportLoss was set.
+	// OpPeerLost tells of a link that went down, if ReportLoss was set. With
+	// [PausedPeers], Len is above 0 if sends that had succeeded are not known to have
+	// arrived. That counts all channels, also Expendable ones.
 	OpPeerLost
 	// OpReady follows a post with [NotifyReady] that was refused.
 	OpReady

@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
@@ -34,6 +35,7 @@ type delivery struct {
 	told       bool             // the peer has said goodbye
 	down       bool             // the transport has said that it is
 	takenIn    uint64           // of the peer's stream, when Close began
+	short      int              // the Len of the OpPeerLost
 
 	confirming container.List[operation] // Transmitted sends, by their ends
 	timer      *progress.Timer
@@ -42,10 +44,12 @@ type delivery struct {
 
 // promise notes that a message has succeeded, and reports whether its loss would matter.
 func (out *output) promise(ch *channel, end sendbuf.Position) bool {
-	if !ch.expendable {
-		out.promised = max(out.promised, end)
+	if ch.expendable {
+		out.expended = max(out.expended, end)
+		return false
 	}
-	return !ch.expendable
+	out.promised = max(out.promised, end)
+	return true
 }
 
 func reached(t Tracker, given sendbuf.Position) sendbuf.Position {
@@ -148,6 +152,9 @@ func (l *link) endDelivery() {
 		l.confirmUpTo(l.arrivedOver(l.via.Link, l.err))
 	}
 	d.timer.Stop()
+	if end := max(l.out.promised, l.out.expended); l.up && end > 0 {
+		d.short = int(min(end-min(end, l.arrivedOver(l.via.Link, l.err)), math.MaxInt32))
+	}
 }
 
 // arrivedOver returns how far the stream is known to have come, when its connection is

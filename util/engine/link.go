@@ -286,7 +286,7 @@ func (l *link) reportLoss() {
 	for ch := range l.ep.channels() {
 		if ch.reportLoss {
 			err := &fabric.OpError{Op: "link", Peer: l.from, Addr: l.describe(), Err: l.err}
-			ch.raise(ch.sendCQ, fabric.Completion{Op: fabric.OpPeerLost, Peer: l.from, Err: err})
+			ch.raise(ch.sendCQ, fabric.Completion{Op: fabric.OpPeerLost, Peer: l.from, Len: l.delivery.short, Err: err})
 		}
 	}
 }

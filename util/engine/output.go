@@ -27,6 +27,7 @@ type output struct {
 	batch         int  // see Traits
 	burst         sendbuf.Burst
 	promised      sendbuf.Position // the end of the last message that has succeeded
+	expended      sendbuf.Position // the same, on expendable channels
 
 	injects []inject                  // by their ends
 	counted int                       // those before this are among the link's pending
