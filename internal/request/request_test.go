@@ -130,6 +130,22 @@ func TestEndOfContext(t *testing.T) {
 	require.Len(t, r.wait(req), 2)
 }
 
+func TestUnconfirmedSendMatchesItsContext(t *testing.T) {
+	r := newRig(t)
+	paused := testenv.Open(t, sockets.Provider(), testenv.NodeConfig{CQ: fabric.CQConfig{ManualProgress: true}})
+	peer := r.node.Insert(paused.Name())
+	r.node.Others = []*testenv.Node{paused}
+	r.node.Finish(r.node.StartSend(peer, 0, nil))
+
+	req := r.request()
+	require.NoError(t, r.Send(nil, fabric.SendOp{To: peer, Flags: fabric.Transmitted, Request: req}))
+	ctx, cancel := context.WithCancel(r.ctx)
+	cancel()
+	_, err := req.Wait(ctx)
+	require.ErrorIs(t, err, context.Canceled)
+	require.ErrorIs(t, err, fabric.ErrUnconfirmed)
+}
+
 func TestCancelByContext(t *testing.T) {
 	r := newRig(t)
 	canceled, spared := r.request(), r.request()
