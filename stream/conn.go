@@ -28,10 +28,19 @@ type Conn struct {
 	written    uint64
 	sent       uint64 // posted
 	credit     uint64 // the offset up to which the peer has room
+	window     uint64 // the peer's
 	owed       uint8  // a bit for each kind of frame to send, but data
 	unfinished int    // sends that have not completed
+	leaving    int    // those among them with data
 	writeErr   error
 	lost       error // why its link went down
+
+	// What became of the written bytes. See delivery.go.
+	lastEnd    uint64 // remote.ends, when data last left
+	delivered  bool   // the peer's host has them all
+	doubted    bool   // some may not have arrived
+	excused    bool   // the peer wants no more, or the program knows of the failure
+	unreported error  // the loss that Close is to report
 
 	linked    bool // its first frame has ended, so it joined remote.linked
 	accepted  bool
@@ -79,7 +88,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 		case c.in.atEOF():
 			return 0, io.EOF
 		case c.readErr != nil:
-			return 0, c.error("read", c.readErr)
+			return 0, c.failure("read", c.readErr)
 		}
 		m.wait(&c.reader)
 	}
@@ -122,7 +131,7 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 		case c.writer.expired:
 			return n, c.error("write", os.ErrDeadlineExceeded)
 		case c.writeErr != nil:
-			return n, c.error("write", c.writeErr)
+			return n, c.failure("write", c.writeErr)
 		case len(p) == 0:
 			return 0, nil
 		}
@@ -142,24 +151,33 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 }
 
 // CloseWrite ends this side's stream: the peer reads [io.EOF] after what was
-// written. Reading goes on.
+// written. Reading goes on. It waits and reports as [Conn.Close] does, so that the
+// program may exit, but no longer than until the write deadline.
 func (c *Conn) CloseWrite() error {
-	c.m.mu.Lock()
-	defer c.m.unlockAndFlush()
+	m := c.m
+	m.mu.Lock()
 	if c.closed {
+		m.mu.Unlock()
 		return c.error("close", net.ErrClosed)
 	}
 	if c.writeErr == nil {
 		c.writeErr = syscall.EPIPE
 		c.writer.wake()
+		c.acknowledge()
 		c.owe(kindFinish)
 	}
-	return nil
+	m.unlockAndFlush()
+	return c.awaitFinish()
 }
 
-// Close ends reads and writes, and waits until the peer has what was written or
-// is gone, so that the program may exit. It does not wait for the peer to read.
-// After [Config.Linger] it returns a timeout, and delivery goes on in the background.
+// Close ends reads and writes, and waits until the peer's host has what was written,
+// so that the program may exit. It does not wait for the peer to read or, with
+// [fabric.PausedPeers], to run. After [Config.Linger] it returns a timeout, and
+// delivery goes on in the background.
+//
+// If the link broke and written bytes may not have arrived, the error matches
+// [fabric.ErrUndelivered], unless the peer had closed or another call has returned
+// the failure.
 func (c *Conn) Close() error {
 	m := c.m
 	m.mu.Lock()
@@ -169,21 +187,30 @@ func (c *Conn) Close() error {
 	}
 	c.released = true
 	c.shut()
-	flushed := m.linger(&c.closer, c.forgotten)
+	flushed := m.linger(&c.closer, c.patience(), c.forgotten)
+	err := c.report()
+	if !flushed {
+		c.remote.overdue++
+		if c.atRisk() {
+			err = c.error("close", errLinger)
+		}
+	}
+	c.excuse()
 	m.unlockAndFlush()
 	if flushed {
 		m.release()
-		return nil
+		return err
 	}
 	go func() {
 		m.mu.Lock()
 		for !c.forgotten() {
 			m.wait(&c.closer)
 		}
+		c.remote.overdue--
 		m.unlockAndFlush()
 		m.release()
 	}()
-	return c.error("close", errLinger)
+	return err
 }
 
 // SetDeadline implements [net.Conn].

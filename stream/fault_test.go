@@ -162,11 +162,13 @@ func TestEndpointClosedUnderMux(t *testing.T) {
 
 func TestBytesOutliveTheirWriter(t *testing.T) {
 	eachProvider(t, func(t *testing.T, cfg stream.Config) {
-		conn, cmd := startChild(t, "farewell", cfg)
-		require.NoError(t, cmd.Wait())
-		got, err := io.ReadAll(conn)
-		require.NoError(t, err)
-		require.True(t, bytes.Equal(pattern(1, farewellSize), got))
+		for _, role := range []string{"farewell", "half farewell"} {
+			conn, cmd := startChild(t, role, cfg)
+			require.NoError(t, cmd.Wait())
+			got, err := io.ReadAll(conn)
+			require.NoError(t, err)
+			require.True(t, bytes.Equal(pattern(1, farewellSize), got))
+		}
 	})
 }
 

@@ -75,6 +75,7 @@ func TestTheLastWaiterFlushesWhatWasLeftToIt(t *testing.T) {
 			}
 			wait(ctx, m, conns[0])
 			require.Equal(t, 1, ep.progress)
+			m.endSends()
 		})
 	}
 }

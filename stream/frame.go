@@ -28,6 +28,9 @@ const (
 	kindClose                  // as kindFinish, and the sender reads no more
 )
 
+// ends reports whether a frame of this kind follows the last byte of its stream.
+func (k kind) ends() bool { return k == kindFinish || k == kindClose }
+
 // A connID is a number that the dialer chose, and dialedBit on the dialer's side.
 type connID uint64
 

@@ -25,9 +25,8 @@ func (c *Conn) shut() {
 	c.confirm()
 }
 
-// confirm ends the peer's Close, once its bytes are all here or are not wanted.
-// That they had left is not enough: a socket drops them if its process exits and
-// a credit frame then comes.
+// confirm answers the peer's Close, once its bytes are all here or are not wanted.
+// A peer without [fabric.Transmitted] waits for that.
 func (c *Conn) confirm() {
 	if c.awaited && (c.closed || c.in.arrived == c.in.limit) {
 		c.reset()
@@ -62,6 +61,7 @@ func (c *Conn) mute(err error) {
 
 // stop ends both directions.
 func (c *Conn) stop(err error) {
+	c.doubtUnsent()
 	c.mute(err)
 	if c.readErr == nil {
 		c.readErr = err
@@ -89,13 +89,14 @@ func (c *Conn) abort(err error) {
 // settle forgets the connection once it has no more to send or to receive.
 // Frames that are still on their way to it are then dropped.
 func (c *Conn) settle() {
-	unconfirmed := !c.muted && (c.unfinished > 0 || c.written > 0)
-	if !c.closed && c.readErr == nil || c.owed != 0 || c.resetting || unconfirmed || c.forgotten() {
+	if !c.closed && c.readErr == nil || c.owed != 0 || c.resetting || c.undecided() || c.forgotten() {
 		return
 	}
 	m := c.m
+	c.judge()
 	c.remote.remove(c)
 	c.closer.wake()
+	c.writer.wake()
 	m.conns--
 	if m.conns == 0 {
 		m.closer.wake()
@@ -127,13 +128,14 @@ func (m *Mux) lose(peer fabric.Peer, cause error) {
 	}
 	r.down = true
 	lost := slices.Collect(maps.Keys(r.linked))
-	r.linked = nil
+	r.linked, r.lost = nil, append(r.lost, lost...)
 	for _, c := range lost {
 		errno := syscall.ECONNRESET
 		if !c.accepted {
 			errno = dialErrno(cause)
 		}
 		c.lost = &lossError{errno, cause}
+		c.doubtUnsent()
 		c.mute(c.lost)
 		c.settle()
 	}

@@ -32,7 +32,6 @@ func (m *Mux) Listen() (net.Listener, error) {
 	m.listener = &listener{m: m}
 	m.listener.changed.L = &m.mu
 	m.users++
-	m.schedulePatrol()
 	return m.listener, nil
 }
 
@@ -91,7 +90,7 @@ func (m *Mux) admit(peer fabric.Peer, f frame) {
 		return
 	}
 	c := m.newConn(m.remote(peer), f.id)
-	c.accepted, c.credit = true, f.value
+	c.accepted, c.window, c.credit = true, f.value, f.value
 	c.owe(kindAccept)
 	l.backlog.push(c)
 	l.changed.Signal()

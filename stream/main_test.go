@@ -125,6 +125,15 @@ func (e endpoint) mux(t testing.TB, cfg stream.Config) *stream.Mux {
 // startChild runs this program as a server, and connects to it. The provider
 // "tcp" is the standard library's.
 func startChild(t testing.TB, role string, cfg stream.Config) (net.Conn, *exec.Cmd) {
+	return startChildWith(t, role, cfg, func(ctx context.Context, address string) (net.Conn, error) {
+		if cfg.Hints.Provider == "tcp" {
+			return new(net.Dialer).DialContext(ctx, "tcp", address)
+		}
+		return stream.Dial(ctx, address, cfg)
+	})
+}
+
+func startChildWith(t testing.TB, role string, cfg stream.Config, dial func(context.Context, string) (net.Conn, error)) (net.Conn, *exec.Cmd) {
 	provider := cfg.Hints.Provider
 	cmd := exec.Command(os.Args[0])
 	cmd.Env = append(os.Environ(), childVar+"="+role+"/"+provider, "GORACE=atexit_sleep_ms=0")
@@ -148,11 +157,7 @@ func startChild(t testing.TB, role string, cfg stream.Config) (net.Conn, *exec.C
 
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
-	if provider == "tcp" {
-		conn, err = new(net.Dialer).DialContext(ctx, "tcp", address)
-	} else {
-		conn, err = stream.Dial(ctx, address, cfg)
-	}
+	conn, err = dial(ctx, address)
 	require.NoError(t, err)
 	return conn, cmd
 }
@@ -193,6 +198,14 @@ func child(role, provider string) error {
 			return err
 		}
 		return conn.Close()
+	case "half farewell":
+		if _, err := conn.Write(pattern(1, farewellSize)); err != nil {
+			return err
+		}
+		return conn.(*stream.Conn).CloseWrite()
+	case "hear a byte": // exits with the connection open
+		_, err := conn.Read(make([]byte, 1))
+		return err
 	}
 	// The wrappers hide TCP's splice, so that both kinds do the same work.
 	if _, err := io.Copy(struct{ io.Writer }{conn}, struct{ io.Reader }{conn}); err != nil {

@@ -7,7 +7,6 @@ import (
 	"net"
 	"sync"
 	"syscall"
-	"time"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/request"
@@ -34,9 +33,12 @@ type Mux struct {
 	closed   bool  // Close has begun
 	dead     error // why the channel is of no more use
 
-	slots      [][]byte    // chunks for receives, by context
-	heard      bool        // a receive has completed since the last patrol
-	patrolling *time.Timer // set while a patrol is due or runs
+	slots [receiveSlots][]byte // chunks for receives, by context
+
+	// transmits says that the provider has [fabric.Transmitted]. See delivery.go.
+	transmits  bool
+	unreported int   // connections that have an unreported loss
+	lastCut    error // the latest such loss
 
 	// Posts with Detach name these. Nobody waits for them: the completions go to
 	// the handler.
@@ -55,7 +57,11 @@ type remote struct {
 	peer     fabric.Peer
 	conns    map[connID]*Conn
 	linked   map[*Conn]struct{} // those that the next loss of its link ends
+	lost     []*Conn            // those that were ended ahead of the report of that loss
 	resets   int                // connections that are resetting
+	ends     uint64             // frames that were posted to end a stream
+	arrived  uint64             // the last of those that its host is known to have
+	overdue  int                // connections whose Close has returned ahead of their end
 	inserted bool               // the mux holds one insert of its name
 	down     bool               // its link was lost, and no connection was made since
 }
@@ -64,7 +70,7 @@ func (r *remote) remove(c *Conn) {
 	delete(r.conns, c.id)
 	delete(r.linked, c)
 	if len(r.conns) == 0 { // a map never gives back its memory
-		r.conns, r.linked = map[connID]*Conn{}, nil
+		r.conns, r.linked, r.lost = map[connID]*Conn{}, nil, nil
 	}
 }
 
@@ -132,7 +138,7 @@ func NewMux(ep fabric.Endpoint, av fabric.AddressVector, cfg Config) (*Mux, erro
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.ch, err = request.OpenChannel(ep, fabric.ChannelConfig{Number: cfg.Channel, Handler: m.complete, ReportLoss: true})
+	m.ch, err = request.OpenChannel(ep, fabric.ChannelConfig{Number: cfg.Channel, Handler: m.complete, ReportLoss: true, Expendable: true})
 	if err != nil {
 		return nil, err
 	}
@@ -141,7 +147,11 @@ func NewMux(ep fabric.Endpoint, av fabric.AddressVector, cfg Config) (*Mux, erro
 			return nil, errors.Join(err, m.ch.Close())
 		}
 	}
-	m.addReceives()
+	m.transmits = !request.Adapted(m.ch)
+	for slot := range m.slots {
+		m.slots[slot] = newChunk()
+		m.postReceive(slot)
+	}
 	return m, nil
 }
 
@@ -151,7 +161,8 @@ func (m *Mux) Addr() net.Addr { return m.addr }
 // Close closes the listener and the connections, and the endpoint if it came
 // from [Open]. It first waits for written bytes to arrive, and returns an error
 // if they have not within the linger time. It then breaks the links to the peers
-// concerned, so that they see an error too.
+// concerned, so that they see an error too. It also reports lost bytes that no call
+// on their connection has reported.
 func (m *Mux) Close() error {
 	m.mu.Lock()
 	if m.closed {
@@ -166,8 +177,10 @@ func (m *Mux) Close() error {
 		}
 	}
 	var err error
-	if !m.linger(&m.closer, func() bool { return m.conns == 0 }) {
+	if !m.linger(&m.closer, m.cfg.Linger, func() bool { return m.conns == 0 }) {
 		err = opError("close", nil, m.addr, errLinger)
+	} else if m.unreported > 0 {
+		err = opError("close", nil, m.addr, m.lastCut)
 	}
 	stranded := m.busyPeers()
 	m.collapse(net.ErrClosed)
@@ -213,9 +226,6 @@ func (m *Mux) collapse(cause error) {
 		return
 	}
 	m.dead = cause
-	if m.patrolling != nil {
-		m.patrolling.Stop()
-	}
 	m.stopListening()
 	for _, r := range m.remotes {
 		for _, c := range r.conns {
@@ -229,7 +239,6 @@ func (m *Mux) remote(peer fabric.Peer) *remote {
 	if r == nil {
 		r = &remote{peer: peer, conns: map[connID]*Conn{}}
 		m.remotes[peer] = r
-		m.schedulePatrol()
 	}
 	return r
 }

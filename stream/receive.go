@@ -3,21 +3,14 @@ package stream
 import (
 	"errors"
 	"syscall"
-	"time"
 
 	"github.com/weft-fabric/weft/fabric"
 )
 
-const (
-	// receiveSlots is the number of receives that all connections share. Each is
-	// posted again as soon as it completes, whether or not anyone reads: that is
-	// why a credit frame never waits for a reader.
-	receiveSlots = 32
-	// A peer that stops in the middle of frames keeps their receives. The mux looks
-	// for that once in each patrolPeriod, and adds more, up to maxReceiveSlots.
-	patrolPeriod    = 100 * time.Millisecond
-	maxReceiveSlots = 4096
-)
+// receiveSlots is the number of receives that all connections share. Each is
+// posted again as soon as it completes, whether or not anyone reads: that is
+// why a credit frame never waits for a reader.
+const receiveSlots = 32
 
 // complete is the channel's handler. It runs inside progress.
 func (m *Mux) complete(done fabric.Completion) {
@@ -37,42 +30,10 @@ func (m *Mux) complete(done fabric.Completion) {
 			return
 		}
 		m.lose(done.Peer, done.Err)
+		m.linkEnded(done.Peer, done.Len > 0)
 	case opDrained:
 		m.drained(done.Context)
 	}
-}
-
-func (m *Mux) addReceives() {
-	for range receiveSlots {
-		m.slots = append(m.slots, newChunk())
-		m.postReceive(len(m.slots) - 1)
-	}
-}
-
-// schedulePatrol starts the timer, unless there is no second peer to hold up.
-func (m *Mux) schedulePatrol() {
-	if m.patrolling == nil && m.dead == nil && (m.listener != nil || len(m.remotes) > 1) {
-		m.patrolling = time.AfterFunc(patrolPeriod, m.patrol)
-	}
-}
-
-// patrol adds receives for as long as frames wait, none arrives, and the
-// endpoint has room for more.
-func (m *Mux) patrol() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	quiet := func() bool { return !m.heard && m.dead == nil }
-	for quiet() && m.recvRoom.Done() && len(m.slots) < maxReceiveSlots {
-		m.mu.Unlock()
-		_, found, _ := m.ch.Peek(fabric.RecvOp{Ignore: ^uint64(0)}) // fails only if closed
-		m.mu.Lock()
-		if !found || !quiet() {
-			break
-		}
-		m.addReceives()
-	}
-	m.heard, m.patrolling = false, nil
-	m.schedulePatrol()
 }
 
 func (m *Mux) postReceive(slot int) {
@@ -84,7 +45,6 @@ func (m *Mux) postReceive(slot int) {
 
 func (m *Mux) received(done *fabric.Completion) {
 	slot := int(done.Context)
-	m.heard = true
 	switch {
 	case done.Err == nil || errors.Is(done.Err, fabric.ErrTruncated):
 		if m.deliver(done, m.slots[slot][:done.Len]) {
@@ -126,8 +86,9 @@ func (c *Conn) receive(f frame, chunk []byte) (kept bool, err error) {
 	case kindOpen:
 		return false, violation("a stream was opened twice")
 	case kindAccept:
-		c.accepted, c.credit = true, max(c.credit, f.value)
+		c.accepted, c.window, c.credit = true, f.value, max(c.credit, f.value)
 	case kindReset:
+		c.excuse()
 		if c.accepted {
 			c.fail(syscall.ECONNRESET)
 		} else {
@@ -149,6 +110,7 @@ func (c *Conn) receive(f frame, chunk []byte) (kept bool, err error) {
 			err = c.in.end(f.value)
 		}
 		if f.kind == kindClose && err == nil {
+			c.excuse()
 			c.mute(syscall.EPIPE)
 			c.awaited = f.value > 0 && c.lost == nil
 			c.confirm()

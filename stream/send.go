@@ -24,6 +24,7 @@ type send struct {
 	conn  *Conn
 	kind  kind
 	chunk []byte
+	end   uint64 // if it ends a stream, its number among the remote's ends
 }
 
 // A sendTable finds a send by its context, which is never 0: that names an inject.
@@ -68,7 +69,8 @@ func (c *Conn) room() int {
 // send takes a piece of the stream.
 func (c *Conn) send(piece []byte) {
 	c.written += uint64(len(piece))
-	if len(piece) <= injectSize && c.unfinished == 0 && c.out.len() == 0 && c.inject(frame{kindData, c.id, c.sent}, piece) {
+	c.lastEnd = c.remote.ends
+	if len(piece) <= injectSize && c.m.transmits && c.unfinished == 0 && c.out.len() == 0 && c.inject(frame{kindData, c.id, c.sent}, piece) {
 		c.sent = c.written
 		return
 	}
@@ -93,6 +95,8 @@ func (c *Conn) next() (f frame, ok bool) {
 		f.value = c.in.limit
 	case f.kind != kindReset && c.out.len() > 0:
 		f.kind = kindData
+	case f.kind.ends() && c.leaving > 0:
+		return f, false // an announced frame's payload would leave after it
 	}
 	return f, f.kind != 0
 }
@@ -121,10 +125,19 @@ func (c *Conn) post(f frame) bool {
 	m, s := c.m, send{conn: c, kind: f.kind}
 	if f.kind == kindData {
 		s.chunk = c.out.first()
+	} else if f.kind.ends() {
+		c.remote.ends++
+		s.end = c.remote.ends
 	}
 	m.posted++
 	op := fabric.SendOp{To: c.remote.peer, Tag: f.tag(), Data: f.value, Context: m.sends.add(s), Flags: fabric.Detach, Request: m.sendRoom}
-	if err := m.ch.Send(s.chunk, op); err != nil {
+	var err error
+	if f.kind.ends() {
+		err = m.sendEnd(f.kind, op)
+	} else {
+		err = m.ch.Send(s.chunk, op)
+	}
+	if err != nil {
 		m.sends.remove(op.Context)
 		c.link()
 		m.lose(c.remote.peer, err)
@@ -135,6 +148,7 @@ func (c *Conn) post(f frame) bool {
 	case kindReset:
 		c.setResetting(true)
 	case kindData:
+		c.leaving++
 		c.sent += uint64(len(c.out.pop()))
 		if c.room() > 0 {
 			c.writer.wake()
@@ -146,17 +160,26 @@ func (c *Conn) post(f frame) bool {
 // sendEnded takes the completion of a send, or the failure of an inject.
 func (m *Mux) sendEnded(done *fabric.Completion) {
 	if done.Context == 0 {
+		m.injectFailed(done)
 		m.lose(done.Peer, done.Err)
 		return
 	}
 	s := m.sends.remove(done.Context)
-	if s.chunk != nil {
-		freeChunk(s.chunk)
-	}
 	c := s.conn
 	c.unfinished--
-	if s.kind == kindReset {
+	switch s.kind {
+	case kindData:
+		freeChunk(s.chunk)
+		c.leaving--
+		c.lastEnd = c.remote.ends
+		c.doubted = c.doubted || done.Err != nil
+	case kindReset:
 		c.setResetting(false)
+	case kindFinish, kindClose:
+		if done.Err == nil {
+			c.endArrived(s)
+		}
+	default:
 	}
 	c.link() // completions are in order, so the losses of earlier links are behind it
 	if done.Err != nil {

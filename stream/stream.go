@@ -11,6 +11,9 @@
 // [net.ErrClosed], [os.ErrDeadlineExceeded], syscall.ECONNREFUSED, ECONNRESET or
 // EPIPE. A read returns [io.EOF] only if the peer closed, after all its bytes.
 //
+// Written bytes are in this process until they have left. Call Close or CloseWrite
+// before the program exits: they wait until the peer's host has the stream.
+//
 // Traffic is not encrypted. Package crypto/tls works over these connections.
 package stream
 
@@ -46,7 +49,7 @@ type Config struct {
 	// Backlog bounds the connections that await Accept. Past it, dials are
 	// refused. Default 4096.
 	Backlog int
-	// Linger bounds the time for which Close waits for written bytes to arrive.
+	// Linger bounds the time for which Close and CloseWrite wait for written bytes to arrive.
 	// Default 5 s.
 	Linger time.Duration
 }

@@ -79,12 +79,12 @@ func (m *Mux) setDeadline(w *waiter, t time.Time) {
 	})
 }
 
-// linger waits on w until done reports true, for at most the linger time.
-func (m *Mux) linger(w *waiter, done func() bool) bool {
+// linger waits on w until done reports true, for at most the limit.
+func (m *Mux) linger(w *waiter, limit time.Duration, done func() bool) bool {
 	if done() {
 		return true
 	}
-	m.setDeadline(w, time.Now().Add(m.cfg.Linger))
+	m.setDeadline(w, time.Now().Add(limit))
 	for !done() && !w.expired {
 		m.wait(w)
 	}

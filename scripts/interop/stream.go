@@ -9,9 +9,8 @@ import (
 	"github.com/weft-fabric/weft/stream"
 )
 
-// checkStream has rank 0 dial a well-known address that has a key. The ranks take
-// turns at short writes, and then both send many windows at once.
-func checkStream(j *job) {
+// openStream has rank 0 dial a well-known address that has a key.
+func openStream(j *job) net.Conn {
 	config := stream.Config{Key: "the same on both sides"}
 	var conn net.Conn
 	if j.rank == 0 {
@@ -26,7 +25,13 @@ func checkStream(j *job) {
 	}
 	deadline, _ := j.ctx.Deadline()
 	must(conn.SetDeadline(deadline))
+	return conn
+}
 
+// checkStream has the ranks take turns at short writes, and then both send many
+// windows at once.
+func checkStream(j *job) {
+	conn := openStream(j)
 	for turn := range 200 {
 		size := 1 + turn*turn
 		if turn%2 == j.rank {
@@ -48,4 +53,24 @@ func checkStream(j *job) {
 	writing.Wait()
 	j.meet()
 	must(conn.Close())
+
+	for writer := range 2 {
+		checkFarewell(j, writer)
+	}
+}
+
+// checkFarewell has the writer close its last connection, and so its endpoint, before
+// the other rank reads.
+func checkFarewell(j *job, writer int) {
+	const size = 400 << 10
+	conn := openStream(j)
+	if j.rank == writer {
+		value(conn.Write(pattern(writer, size)))
+		must(conn.Close())
+	}
+	j.meet()
+	if j.rank != writer {
+		holds(value(io.ReadAll(conn)), writer, size)
+		must(conn.Close())
+	}
 }
