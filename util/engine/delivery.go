@@ -169,8 +169,8 @@ func (l *link) arrivedOver(c Link, cause error) sendbuf.Position {
 		return d.given
 	case !l.via.graceful && (!d.down || !l.in.AtFrame()):
 		return 0 // the peer may have stopped reading, and its goodbye not come
-	case !tracks && l.via.graceful:
-		return 0
+	case !tracks && (l.via.graceful || !errors.Is(cause, errHungUp)):
+		return 0 // only an orderly end suggests that all was read
 	case !tracks:
 		return d.given
 	}
