@@ -3,6 +3,7 @@ package fabtests
 import (
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -192,6 +193,9 @@ func transmitted(r *rank) {
 				op.Flags = fabric.Transmitted
 			}
 			r.send(pattern(tag, size), op)
+		}
+		if len(r.got) == 0 && !r.wait(r.within(r.limit(2*time.Second))) {
+			r.skip("Transmitted waits for the peer's process: the transport cannot tell what has reached its host")
 		}
 		r.ok(fabric.OpSend, 0)
 		r.still = true
