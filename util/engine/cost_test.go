@@ -74,7 +74,11 @@ var orders = map[string]order{"in order": inOrder, "reversed": reversed, "shuffl
 
 // costPair returns two endpoints with a link, and each one's handle for the other.
 func costPair(t *testing.T) (a, b *rig, toB, toA fabric.Peer) {
-	net, cfg := newSimNet(1), fabric.EndpointConfig{EagerLimit: 1}
+	return costPairWith(t, fabric.EndpointConfig{EagerLimit: 1})
+}
+
+func costPairWith(t *testing.T, cfg fabric.EndpointConfig) (a, b *rig, toB, toA fabric.Peer) {
+	net := newSimNet(1)
 	a, b = newRig(t, net, fabric.DomainConfig{}, cfg), newRig(t, net, fabric.DomainConfig{}, cfg)
 	toB, toA = a.insert(b.ep.Name()), b.insert(a.ep.Name())
 	check(a.ep.Send(nil, fabric.SendOp{To: toB}))
@@ -280,4 +284,65 @@ func TestCostOfClosing(t *testing.T) {
 			require.Len(t, b.ep.claimed, n, "those of the endpoint itself stay")
 		}, []*rig{b}
 	})
+}
+
+// pausedPair is a costPair with credit for n of anything. A rig that is not run is paused.
+func pausedPair(t *testing.T, n, eagerLimit int) (a, b *rig, toB, toA fabric.Peer) {
+	return costPairWith(t, fabric.EndpointConfig{EagerLimit: eagerLimit, Depth: n, Window: 8 * n * max(eagerLimit, 64)})
+}
+
+// giveUpInTurn cancels each operation when the one before has ended.
+func giveUpInTurn(t *testing.T, r *rig, numbers []int, want error) {
+	for _, i := range numbers {
+		r.giveUp(costTag(i))
+		require.ErrorIs(t, r.one().Err, want)
+	}
+}
+
+func TestCostOfCancelsAgainstAPausedPeer(t *testing.T) {
+	receive := func(r *rig, from fabric.Peer, n int) {
+		for i := range n {
+			check(r.ep.Recv(make([]byte, len(announcedPayload)), fabric.RecvOp{From: from, Tag: costTag(i), Context: costTag(i)}))
+		}
+	}
+	send := func(r *rig, to fabric.Peer, payload []byte, n int) {
+		for i := range n {
+			check(r.ep.Send(payload, fabric.SendOp{To: to, Tag: costTag(i), Context: costTag(i)}))
+		}
+	}
+	for name, order := range orders {
+		checkLinear(t, "sends that are awaited, "+name, 100, 4, func(t *testing.T, n int) (func(), []*rig) {
+			a, b, toB, toA := pausedPair(t, n, 1)
+			receive(b, toA, n)
+			send(a, toB, announcedPayload, n)
+			return func() {
+				for _, i := range order(n) {
+					check(a.ep.Cancel(costTag(i)))
+				}
+				a.pass(grace)
+				requireEnded(t, a, n, fabric.ErrCanceled)
+				runAll(a, b)
+				require.EqualValues(t, n, b.ep.Stats().Unmatched)
+				require.True(t, a.ep.standIns.Empty())
+			}, []*rig{a, b}
+		})
+		checkLinear(t, "receives that are matched, "+name, 100, 4, func(t *testing.T, n int) (func(), []*rig) {
+			a, b, toB, toA := pausedPair(t, n, 1)
+			sendTags(a, b, toB, announcedPayload, inOrder(n))
+			receive(b, toA, n)
+			return func() {
+				giveUpInTurn(t, b, order(n), fabric.ErrCanceled)
+				runAll(a, b)
+				requireEnded(t, a, n, nil)
+				receive(b, toA, n)
+				requireEnded(t, b, n, nil)
+			}, []*rig{a, b}
+		})
+		checkLinear(t, "sends that lend their bytes, "+name, 100, 2, func(t *testing.T, n int) (func(), []*rig) {
+			a, _, toB, _ := pausedPair(t, n, 2*copyLimit)
+			a.net.pipe = 1
+			send(a, toB, noise[:2*copyLimit], n)
+			return func() { giveUpInTurn(t, a, order(n), nil) }, []*rig{a}
+		})
+	}
 }

@@ -4,8 +4,8 @@ import (
 	"bytes"
 	"runtime/metrics"
 	"slices"
-	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -14,120 +14,12 @@ import (
 	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
-// An exposed endpoint has one op in each state that a frame can name, and regions,
-// all cut from one arena with gaps between them.
-type exposed struct {
-	*rig
-	peer    *rawPeer
-	arena   []byte
-	allowed []bool // the bytes that the peer may change
-	used    int
-	ended   map[uint64]int // by context
-	keys    []uint64
-	regions []fabric.Region
-}
-
-// The contexts of an exposed endpoint's operations, in the order of posting.
-const (
-	theSend = iota + 1
-	theRead
-	theRecv
-	othersSend
-	othersRead
-	othersRecv
-	theDeliveredSend
-	theWrite
-	theAtomic
-	theLargeRecv
-	theMulti
-)
-
-// Keys and ids cannot be guessed, so the fuzzer is handed them. In its input, a word
-// keyOf+k is the key of region k, and idOf+c is the id of the operation with context c.
-const (
-	idOf  = 0xe0
-	keyOf = 0xf0
-)
-
-// reveal puts in the keys and ids. It makes one pass, since a key may end in such a word.
-func (e *exposed) reveal(data []byte) []byte {
-	pairs := []string{string([]byte{private}), "\x00"} // so that no echo passes for a leak
-	replace := func(word, by uint64) { pairs = append(pairs, string(words(word)), string(words(by))) }
-	for k, key := range e.keys {
-		replace(keyOf+uint64(k), key)
-	}
-	for _, o := range e.ep.liveOperations() {
-		if o.id != 0 {
-			replace(idOf+o.context, o.id)
-		}
-	}
-	// A receive has none until it fetches, and then gets the next.
-	given := uint64(e.ep.ids.Len())
-	replace(idOf+theLargeRecv, (given+1)<<32|given)
-	return []byte(strings.NewReplacer(pairs...).Replace(string(data)))
-}
-
-// private fills all that the peer may not read.
-const private = 0xee
-
-func (e *exposed) buffer(size int, readable, writable bool) []byte {
-	start := e.used + 64
-	e.used = (start + size + 7) &^ 7
-	b := e.arena[start : start+size] // with spare capacity, as a caller's may have
-	for i := range b {
-		if e.allowed[start+i] = writable; readable {
-			b[i] = 0
-		}
-	}
-	return b
-}
-
-func (e *exposed) context() uint64 {
-	context := uint64(len(e.ended) + 1)
-	e.ended[context] = 0
-	return context
-}
-
-func expose(t *testing.T, mode byte) *exposed {
-	net := newSimNet(uint64(mode))
-	net.direct, net.traits.Coalesce, net.framer = mode&1 != 0, mode&2 != 0, mode%3 == 0
-	dc, ec := fabric.DomainConfig{}, fabric.EndpointConfig{EagerLimit: 64}
-	if mode&4 != 0 {
-		dc.UnexpectedBytes, ec.Window, ec.Depth, ec.Announcements = 1, 1, 2, 1
-	}
-	e := &exposed{rig: newRig(t, net, dc, ec), arena: bytes.Clone(blank[:8192]), allowed: make([]bool, 8192), ended: map[uint64]int{}}
-	var h fabric.Peer
-	e.peer, h = e.admit(1)
-	_, other := e.admit(2)
-	ep := e.ep
-	for _, rights := range []fabric.Access{fabric.RemoteRead, fabric.RemoteWrite, fabric.RemoteAtomic, fabric.RemoteRead | fabric.RemoteWrite} {
-		r, err := ep.Register(e.buffer(128, rights&^fabric.RemoteWrite != 0, rights&^fabric.RemoteRead != 0), fabric.RegionConfig{Access: rights})
-		check(err)
-		e.regions = append(e.regions, r)
-		e.keys = append(e.keys, r.Handle().Parts().Key)
-	}
-	theirs := fabric.HandleParts{Key: 1, Len: 1 << 20}.Handle()
-	for _, to := range []fabric.Peer{h, other} {
-		ours := to == h // the other peer's ops are not this one's to touch
-		check(ep.Send(e.buffer(200, ours, false), fabric.SendOp{To: to, Context: e.context()}))
-		check(ep.Read(e.buffer(100, false, ours), fabric.RMAOp{Peer: to, Region: theirs, Context: e.context()}))
-		check(ep.Recv(e.buffer(30, false, ours), fabric.RecvOp{From: to, Tag: 1, Context: e.context(), Rest: [][]byte{e.buffer(30, false, ours)}}))
-	}
-	check(ep.Send(nil, fabric.SendOp{To: h, Flags: fabric.Delivered, Context: e.context()}))
-	check(ep.Write(e.buffer(50, true, false), fabric.RMAOp{Peer: h, Region: theirs, Context: e.context()}))
-	check(ep.Atomic(make([]byte, 8), fabric.AtomicOp{
-		Peer: h, Region: theirs, Kind: fabric.AtomicAdd, Type: fabric.Int64, Result: e.buffer(8, false, true), Context: e.context(),
-	}))
-	check(ep.Recv(e.buffer(300, false, true), fabric.RecvOp{Tag: 2, Context: e.context()}))
-	check(ep.Recv(e.buffer(100, false, true), fabric.RecvOp{Flags: fabric.Untagged | fabric.Multi, Context: e.context()}))
-	e.run()
-	return e
-}
-
 // A frameScript is a seed of FuzzFrames, with what it is meant to do.
 type frameScript struct {
 	frames    [][]byte
 	completes []uint64 // the contexts that succeed
+	newer     bool     // it needs version 2
+	standIns  int      // that it has at once, if that matters
 	downFor   string   // why the link ends, if it does
 }
 
@@ -155,6 +47,34 @@ func frameScripts() []frameScript {
 		{frames: [][]byte{give(100, othersRead)}, downFor: "not asked for"},
 		{frames: [][]byte{rawFrame(wire.KindCredit, wire.Full, 0, 0, 1, 0), rawFrame(wire.KindCredit, 0, 0, 1<<63, 0, 0)}, downFor: "more credit"},
 	}
+	announce := func(flags wire.Flags, tag, size uint64) []byte {
+		return rawFrame(wire.KindAnnounce, flags, 0, tag, 0, 7, words(size))
+	}
+	keep := func(n uint64) []byte { return rawFrame(wire.KindFetch, wire.Ack, 0, 5, n, idOf+theSend) }
+	abort := func(id uint64) []byte { return rawFrame(wire.KindAbort, 0, 0, 0, 0, id) }
+	putBack := func(context uint64) []byte { return rawFrame(wire.KindPutBack, 0, 0, 5, 0, idOf+context) }
+	small, half := rawFrame(wire.KindEager, wire.Untagged, 0, 0, 0, 0, data[:8]), give(100, theLargeRecv)
+	for _, s := range []frameScript{
+		{frames: [][]byte{keep(200), putBack(theSend), keep(0), done(theSend)}, completes: []uint64{theSend}},
+		{frames: [][]byte{act(theSend), keep(200), putBack(theSend), done(theSend)}, standIns: 1},
+		{frames: [][]byte{keep(200), act(theSend), putBack(theSend), done(theSend)}, completes: []uint64{theSend}, standIns: 1},
+		{frames: [][]byte{
+			act(theRead), act(theWrite), act(theAtomic), act(theDeliveredSend),
+			give(100, theRead), done(theWrite), give(8, theAtomic), done(theDeliveredSend),
+		}, standIns: 4},
+		{frames: [][]byte{announce(0, 2, 100), give(50, theLargeRecv), abort(7), rawFrame(wire.KindEager, 0, 0, 2, 0, 0)}, completes: []uint64{theLargeRecv}},
+		{frames: [][]byte{announce(0, 2, 100), half[:50], act(theLargeRecv), act(recvAgain), half[50:]}, completes: []uint64{theNextRecv}, standIns: 1},
+		{frames: [][]byte{announce(0, 2, 100), act(othersTagged), abort(7)}, standIns: 1},
+		{frames: [][]byte{announce(0, 2, 1000), act(theLargeRecv), give(200, theLargeRecv), act(discardAll), done(theLargeRecv)}, standIns: 1},
+		{frames: [][]byte{announce(wire.Untagged, 0, 88), small, give(88, theMulti)}, completes: []uint64{theMulti, theMulti}},
+		{frames: [][]byte{announce(wire.Untagged, 0, 88), small, act(othersUntagged), give(88, theMulti)}, standIns: 1},
+		{frames: [][]byte{rawFrame(wire.KindWrite, 0, 0, keyOf+1, 0, 2, words(8, 0)), rawFrame(wire.KindWriteData, 0, 0, 0, 0, 0, data[:4]), abort(2)}},
+		{frames: [][]byte{putBack(theSend)}, downFor: "not kept"},
+		{frames: [][]byte{rawFrame(wire.KindGoodbye, wire.Staying, 0, 1<<63, 0, 0)}, downFor: "it ended the link"},
+	} {
+		s.newer = true
+		scripts = append(scripts, s)
+	}
 	for key := uint64(keyOf); key < keyOf+4; key++ {
 		for _, offset := range []uint64{0, 4, 121, 1<<64 - 4} {
 			scripts = append(scripts, frameScript{frames: [][]byte{
@@ -172,25 +92,24 @@ func frameScripts() []frameScript {
 // A seed that names nothing would be refused at once, and leave the fuzzer at the door.
 func TestFrameScriptsReachTheirOperations(t *testing.T) {
 	for i, script := range frameScripts() {
-		for mode := range byte(8) {
-			e := expose(t, mode)
+		for mode := range byte(16) {
+			if script.newer && mode < 8 {
+				continue
+			}
+			e := expose(t, mode%8, 1+mode/8)
 			e.peer.read()
-			stream := e.reveal(slices.Concat(script.frames...))
+			standIns := 0
 			for _, frame := range script.frames {
 				require.False(t, e.peer.dropped(), "script %d, mode %d: the link ends before the last frame", i, mode)
-				if h := wire.Parse(stream); h.Kind() == wire.KindFetch || h.Kind() == wire.KindData || h.Kind() == wire.KindDone {
-					require.NotNil(t, e.ep.ids.Find(h.ID()), "script %d, mode %d: an id names nothing", i, mode)
+				if kind := wire.Kind(frame[0]); kind == wire.KindFetch || kind == wire.KindData || kind == wire.KindDone || kind == wire.KindPutBack {
+					require.NotNil(t, e.ep.ids.Find(wire.Parse(e.reveal(frame)).ID()), "script %d, mode %d: an id names nothing", i, mode)
 				}
-				e.peer.write(stream[:len(frame)])
-				stream = stream[len(frame):]
+				e.play(frame)
+				standIns = max(standIns, len(slices.Collect(e.ep.standIns.All())))
 			}
-			var completes []uint64
-			for _, c := range e.take() {
-				if c.Err == nil && c.Op != fabric.OpRemoteWrite && c.Op != fabric.OpRelease {
-					completes = append(completes, c.Context)
-				}
-			}
-			require.Equal(t, script.completes, completes, "script %d, mode %d", i, mode)
+			require.Equal(t, script.completes, e.succeeded, "script %d, mode %d", i, mode)
+			require.Equal(t, script.standIns, standIns, "script %d, mode %d", i, mode)
+			require.True(t, e.ep.standIns.Empty(), "script %d, mode %d", i, mode)
 			if script.downFor != "" {
 				require.True(t, e.peer.dropped(), "script %d, mode %d", i, mode)
 				require.Contains(t, e.log.String(), script.downFor, "script %d, mode %d", i, mode)
@@ -211,22 +130,28 @@ func TestFrameScriptsReachTheirOperations(t *testing.T) {
 // their length, so few inputs shrink: fuzz with -fuzzminimizetime 1x.
 func FuzzFrames(f *testing.F) {
 	for i, script := range frameScripts() {
-		f.Add(byte(i%8), slices.Concat(script.frames...))
-		f.Add(byte(8+i*5), slices.Concat(script.frames...)) // with closes, cancels and cuts
+		f.Add(byte(i%8), script.newer, slices.Concat(script.frames...))
+		f.Add(byte(8+i*5), true, slices.Concat(script.frames...)) // with closes, cancels and cuts
 	}
-	f.Fuzz(func(t *testing.T, mode byte, data []byte) {
-		e := expose(t, mode)
-		before := bytes.Clone(e.arena)
-		data = e.reveal(data)
+	f.Fuzz(func(t *testing.T, mode byte, newer bool, data []byte) {
+		version, half := byte(1), len(data)
+		if newer {
+			version = 2
+		}
+		if mode&(8|16) != 0 {
+			half = len(data) / 2
+		}
+		e := expose(t, mode, version)
 		allocated := heapAllocated()
-		e.peer.write(data[:len(data)/2])
+		e.play(data[:half])
 		if mode&8 != 0 {
 			check(e.regions[mode>>6].Close())
 		}
 		for context := uint64(1); mode&16 != 0 && context <= uint64(len(e.ended)); context++ {
 			_ = e.ep.Cancel(context) // it may have ended
 		}
-		e.peer.write(data[len(data)/2:])
+		e.pass(grace * time.Duration(mode>>7))
+		e.play(data[half:])
 		runAll(e.rig)
 		require.Less(t, heapAllocated()-allocated, uint64(4<<20+200*len(data)))
 		e.ep.auditMemory()
@@ -238,20 +163,17 @@ func FuzzFrames(f *testing.F) {
 			runAll(e.rig)
 		}
 		e.close()
-		for _, c := range e.take() {
-			if c.Op != fabric.OpRemoteWrite && (c.Context != theMulti || c.Op == fabric.OpRelease) {
-				e.ended[c.Context]++
-			}
-		}
+		e.collect()
 		for context, n := range e.ended {
 			require.Equal(t, 1, n, "ends of op %d", context)
 		}
 		for i, allowed := range e.allowed {
-			if !allowed && e.arena[i] != before[i] {
+			if !allowed && e.arena[i] != e.before[i] {
 				t.Fatalf("byte %d has changed, which was not granted", i)
 			}
 		}
 		require.Empty(t, e.ep.liveOperations())
+		require.Zero(t, e.ep.putBackBytes|e.ep.hidden)
 	})
 }
 

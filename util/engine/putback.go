@@ -151,6 +151,7 @@ func (m *message) unhide() {
 // hidesEarlier reports whether a pattern matches a hidden message with a lower number.
 func (f *flow) hidesEarlier(q *matchQueue, p match.Pattern, number uint64) bool {
 	for m := range f.returned.hidden.All() {
+		f.link.ep.searchSteps++
 		if m.queue == q && m.number < number && p.Matches(m.header.Tag(), f.link.from) {
 			return true
 		}
@@ -181,6 +182,7 @@ func (f *flow) hideLater() {
 	first, p := slices.MinFunc(slices.Collect(f.returned.hidden.All()), byNumber), f.link.peer
 	var later []*message
 	for m := range p.messages.All() {
+		f.link.ep.searchSteps++
 		if m.flow == f && m.queue != nil && m.number >= first.number {
 			later = append(later, m)
 		}

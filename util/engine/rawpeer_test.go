@@ -71,6 +71,20 @@ func runRound(rigs ...*rig) {
 	}
 }
 
+// pass lets time go by, in steps that no timer of a link outlasts by much.
+func (r *rig) pass(d time.Duration) {
+	for r.run(); d > 0; d -= grace {
+		r.net.now += min(d, grace)
+		r.run()
+	}
+}
+
+// giveUp cancels operations, and lets their grace go by.
+func (r *rig) giveUp(context uint64) {
+	check(r.ep.Cancel(context))
+	r.pass(grace)
+}
+
 // take returns the completions since the last call.
 func (r *rig) take() []fabric.Completion {
 	r.run()
@@ -162,6 +176,7 @@ type persona struct {
 	secret [16]byte // that it signs with
 	claim  []byte
 	ticket []byte
+	newer  bool // it speaks version 2
 }
 
 func nameClaim(secret [16]byte) []byte {
@@ -183,10 +198,18 @@ func (p *rawPeer) prove(theirs [16]byte, as persona) byte {
 	if as.ticket == nil {
 		as.ticket = fresh[32:]
 	}
+	var count []byte
+	if as.newer {
+		copy(fresh[10:], "weft+\x02")
+		count = []byte{byte(len(as.claim) / 16)}
+	}
 	hello := rawGreeting(1, fresh[:32])
 	p.write(hello)
 	challenge := p.read()
-	proof := rawGreeting(3, rawTerms, []byte{0}, as.ticket, as.claim, make([]byte, 64))
+	proof := rawGreeting(3, rawTerms, []byte{0}, as.ticket, count, as.claim, make([]byte, 64))
+	if as.newer {
+		proof[4] = 2
+	}
 	proof = proof[:len(proof)-64]
 	p.write(proof, rawMAC(theirs, "weft dialer ", hello, challenge, proof), rawMAC(as.secret, "weft own ", hello, challenge, proof))
 	if p.w.peer.conn.state == connWaiting {
@@ -198,10 +221,12 @@ func (p *rawPeer) prove(theirs [16]byte, as persona) byte {
 }
 
 // admit returns a peer that is inserted and has a link, and its handle.
-func (r *rig) admit(id byte) (*rawPeer, fabric.Peer) {
+func (r *rig) admit(id byte) (*rawPeer, fabric.Peer) { return r.admitAs(id, 1) }
+
+func (r *rig) admitAs(id, version byte) (*rawPeer, fabric.Peer) {
 	secret := [16]byte{id}
 	h, p := r.insert(rawName(secret)), r.dialIn()
-	require.Zero(r.t, p.prove(r.ep.identity.Secret, persona{secret: secret, claim: nameClaim(secret)}))
+	require.Zero(r.t, p.prove(r.ep.identity.Secret, persona{secret: secret, claim: nameClaim(secret), newer: version == 2}))
 	return p, h
 }
 

@@ -1,6 +1,7 @@
 package match
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -32,6 +33,7 @@ type model struct {
 	tags, peers, masks int
 	queue              Queue[element, element]
 	receives, messages []*element
+	matched            []*element // receives that have left the queue, or were never in it
 }
 
 func (m *model) message() Pattern {
@@ -54,6 +56,26 @@ func (m *model) post() {
 	e := &element{Pattern: m.pattern()}
 	e.place = m.queue.Receives.Post(e.Pattern, e)
 	m.receives = append(m.receives, e)
+}
+
+// reserve stands for a receive that finds its message at once.
+func (m *model) reserve() {
+	newest := m.queue.Receives.Newest()
+	e := &element{m.pattern(), m.queue.Receives.Reserve()}
+	require.Greater(m.t, e.place, newest)
+	m.matched = append(m.matched, e)
+}
+
+// restore undoes the last match, or any.
+func (m *model) restore() {
+	if n := len(m.matched); n > 0 {
+		i := []int{n - 1, m.random.IntN(n)}[m.random.IntN(2)]
+		e := m.matched[i]
+		m.matched = slices.Delete(m.matched, i, i+1)
+		m.queue.Receives.Restore(e.Pattern, e, e.place)
+		at, _ := slices.BinarySearchFunc(m.receives, e, func(a, b *element) int { return cmp.Compare(a.place, b.place) })
+		m.receives = slices.Insert(m.receives, at, e)
+	}
 }
 
 func (m *model) store() {
@@ -91,6 +113,7 @@ func (m *model) findReceive(take bool) {
 	}
 	m.expect(m.receives, i, taken)
 	if i >= 0 {
+		m.matched = append(m.matched, taken)
 		m.receives = slices.Delete(m.receives, i, i+1)
 	}
 }
@@ -121,6 +144,10 @@ func (m *model) run(steps, adds int) {
 		case m.random.IntN(100) < adds:
 			m.post()
 			m.store()
+		case k >= 97:
+			m.reserve()
+		case k >= 92:
+			m.restore()
 		case k < 60:
 			m.findReceive(k < 45)
 			m.findMessage(k < 45)

@@ -72,6 +72,7 @@ func (m *model) check(t *rapid.T) {
 	}
 	sent := m.end - Position(len(m.waiting))
 	require.Equal(t, m.end, m.buffer.End())
+	require.Equal(t, sent, m.buffer.Given())
 	require.Equal(t, len(m.waiting), m.buffer.Len())
 	require.True(t, m.buffer.Sent(sent) && !m.buffer.Sent(sent+1))
 }
@@ -120,10 +121,17 @@ func TestBytesComeOutAsTheyWentIn(t *testing.T) {
 				size := sizes.Draw(t, "n")
 				gone := rapid.IntRange(0, 32+size-1).Draw(t, "gone")
 				m.buffer.Skip(gone)
+				require.Equal(t, m.end+Position(gone), m.buffer.Given())
 				m.fill(m.buffer.Reserve(32))
 				m.lend(size)
 				m.waiting = m.waiting[gone:]
 				m.send(part)
+			},
+			"pass": func(t *rapid.T) {
+				drain(t)
+				n := sizes.Draw(t, "n")
+				m.buffer.Pass(n)
+				m.end += Position(n)
 			},
 			"copy lent": func(*rapid.T) {
 				m.buffer.CopyLent()
@@ -174,6 +182,19 @@ func TestMemoryStaysBounded(t *testing.T) {
 		frame()
 		drain()
 	}))
+}
+
+func TestLentBytesAreCopiedOnce(t *testing.T) {
+	b := New(new(container.Buffers))
+	b.Lend(make([]byte, 100))
+	b.CopyLent()
+	before, _ := b.Offer()
+	first := &before[0][0]
+	b.Reserve(32)
+	b.Lend(make([]byte, 100))
+	b.CopyLent()
+	after, _ := b.Offer()
+	require.Same(t, first, &after[0][0])
 }
 
 func TestBurst(t *testing.T) {

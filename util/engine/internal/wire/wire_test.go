@@ -44,6 +44,8 @@ var fixedHeaders = []struct {
 	{Atomic(Fetching, 16, 0xa, 0xb, 0xc), "0b 10 0000 10000000 0a00000000000000 0b00000000000000 0c00000000000000"},
 	{Access(KindTouch, 0, 7, 0xa, 0xb, 0xc), "0c 00 0700 10000000 0a00000000000000 0b00000000000000 0c00000000000000"},
 	{Goodbye(0, 0), "0d 00 0000 00000000 0000000000000000 0000000000000000 0000000000000000"},
+	{Abort(0xc), "0e 00 0000 00000000 0000000000000000 0000000000000000 0c00000000000000"},
+	{PutBack(0xc, 0xa), "0f 00 0000 00000000 0a00000000000000 0000000000000000 0c00000000000000"},
 }
 
 func TestHeaderBytes(t *testing.T) {
@@ -211,4 +213,25 @@ func FuzzDecoder(f *testing.F) {
 		require.True(t, bytes.Equal(want, got))
 		require.Equal(t, wantFrames, gotFrames)
 	})
+}
+
+// Skip takes over anywhere in a stream, and takes no payload for a header.
+func TestSkip(t *testing.T) {
+	decoy, goodbye := encode(Goodbye(0, 1)), Goodbye(Staying, 77)
+	stream := slices.Concat(encode(Eager(0, 0, len(decoy), 0, 0, 0)), decoy, encode(Abort(1)), encode(Data(0, 1, 0)), []byte{13}, encode(goodbye))
+	for start := range stream {
+		for size := 1; size <= len(stream); size++ {
+			var d Decoder
+			feed(&d, stream[:start])
+			at := start
+			for piece := range slices.Chunk(stream[start:], size) {
+				h, found := d.Skip(piece, KindGoodbye)
+				at += len(piece)
+				require.Equal(t, at == len(stream), found, "from %d in pieces of %d, at %d", start, size, at)
+				require.True(t, !found || h == goodbye)
+			}
+		}
+	}
+	h, found := new(Decoder).Skip(slices.Concat(stream, decoy), KindGoodbye)
+	require.True(t, found && h == goodbye, "the first counts")
 }
