@@ -244,7 +244,7 @@ func retryBriefly(r *rank) {
 			r.both(func() { r.arrival(fabric.RecvOp{Tag: abandoned}) },
 				func() { r.sendInHalves(fill(buf, abandoned), fabric.SendOp{To: r.other, Tag: abandoned}) })
 			got := false
-			r.whileStopped(func() { got = try(time.Millisecond) || try(time.Millisecond) })
+			r.whileStopped(func() { got = try(time.Millisecond) || try(2*time.Millisecond) })
 			r.both(func() {
 				for !got {
 					require.NoError(r, r.ctx.Err(), "trying to receive")

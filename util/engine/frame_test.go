@@ -52,12 +52,12 @@ func frameScripts() []frameScript {
 	}
 	keep := func(n uint64) []byte { return rawFrame(wire.KindFetch, wire.Ack, 0, 5, n, idOf+theSend) }
 	abort := func(id uint64) []byte { return rawFrame(wire.KindAbort, 0, 0, 0, 0, id) }
-	putBack := func(context uint64) []byte { return rawFrame(wire.KindPutBack, 0, 0, 5, 0, idOf+context) }
+	putBack := rawFrame(wire.KindPutBack, 0, 0, 5, 0, idOf+theSend)
 	small, half := rawFrame(wire.KindEager, wire.Untagged, 0, 0, 0, 0, data[:8]), give(100, theLargeRecv)
 	for _, s := range []frameScript{
-		{frames: [][]byte{keep(200), putBack(theSend), keep(0), done(theSend)}, completes: []uint64{theSend}},
-		{frames: [][]byte{act(theSend), keep(200), putBack(theSend), done(theSend)}, standIns: 1},
-		{frames: [][]byte{keep(200), act(theSend), putBack(theSend), done(theSend)}, completes: []uint64{theSend}, standIns: 1},
+		{frames: [][]byte{keep(200), putBack, keep(0), done(theSend)}, completes: []uint64{theSend}},
+		{frames: [][]byte{act(theSend), keep(200), putBack, done(theSend)}, standIns: 1},
+		{frames: [][]byte{keep(200), act(theSend), putBack, done(theSend)}, completes: []uint64{theSend}, standIns: 1},
 		{frames: [][]byte{
 			act(theRead), act(theWrite), act(theAtomic), act(theDeliveredSend),
 			give(100, theRead), done(theWrite), give(8, theAtomic), done(theDeliveredSend),
@@ -69,7 +69,7 @@ func frameScripts() []frameScript {
 		{frames: [][]byte{announce(wire.Untagged, 0, 88), small, give(88, theMulti)}, completes: []uint64{theMulti, theMulti}},
 		{frames: [][]byte{announce(wire.Untagged, 0, 88), small, act(othersUntagged), give(88, theMulti)}, standIns: 1},
 		{frames: [][]byte{rawFrame(wire.KindWrite, 0, 0, keyOf+1, 0, 2, words(8, 0)), rawFrame(wire.KindWriteData, 0, 0, 0, 0, 0, data[:4]), abort(2)}},
-		{frames: [][]byte{putBack(theSend)}, downFor: "not kept"},
+		{frames: [][]byte{putBack}, downFor: "not kept"},
 		{frames: [][]byte{rawFrame(wire.KindGoodbye, wire.Staying, 0, 1<<63, 0, 0)}, downFor: "it ended the link"},
 	} {
 		s.newer = true
