@@ -86,7 +86,7 @@ func TestWithoutWellKnownAddresses(t *testing.T) {
 
 func TestAProviderOfTheReleasePasses(t *testing.T) {
 	const later = "request/.*|detach/.*|domain/.*|cost/(requests|cancel)/.*|errors/detached/.*|vector/context/.*"
-	for _, r := range run(t, released(false), only("("+later+"|errors/.*|memory/.*|split/.*|options/.*|atomics/(read|ordered)/.*)")) {
+	for _, r := range run(t, released(false), only("("+later+"|errors/.*|memory/.*|split/.*|options/.*|(abandon|loss|paused)/.*|atomics/(read|ordered)/.*)")) {
 		assert.Equal(t, fabtests.Skip, r.Outcome, r.Case.Name)
 		assert.Regexp(t, "lacks the capability|reports no atomic read", r.Detail, r.Case.Name)
 	}
