@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 
 	"github.com/weft-fabric/weft/internal/sys"
+	"github.com/weft-fabric/weft/util/engine"
 )
 
 // An offer's key is the address of the buffer, and a token. While the offer stands, one
@@ -57,8 +58,16 @@ func (l *link) Offer(pieces [][]byte, key []byte) []byte {
 
 func (l *link) Retract(key []byte) { l.offers.free = append(l.offers.free, uint8(tokenOf(key))) }
 
-// Revoke implements [engine.Revoker].
+// Revoke ends an offer, and reports whether that was before the peer had pulled it.
 func (l *link) Revoke(key []byte) bool {
 	l.Retract(key)
 	return l.offers.own.end(tokenOf(key))
+}
+
+// TryRevoke implements [engine.Revoker]. Here the answer is always known.
+func (l *link) TryRevoke(key []byte) engine.Revocation {
+	if l.Revoke(key) {
+		return engine.Revoked
+	}
+	return engine.Pulled
 }

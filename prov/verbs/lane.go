@@ -22,9 +22,10 @@ type lane struct {
 	psn    uint32
 	ready  bool // the peer has answered, and qp is connected
 	beacon wire.Span
+	board  bool // the beacon is the start of the peer's board
 
 	ring    ring[slot]
-	waiting moveList // the first may be partly posted
+	waiting moveList // the first may be partly posted, and so may one that a revocation has passed
 	// landed holds the writes that the peer's device has acknowledged. Its CPU
 	// sees them for certain only after a later read, called a fence here.
 	landed    moveList
@@ -56,6 +57,7 @@ func (n *lane) answered(c wire.Control) error {
 	}
 	err := l.pair(n.qp, ibv.Pairing{Remote: c.QP, SendPSN: n.psn, RecvPSN: c.PSN, ReadsOut: min(int(c.Reads), l.port.adapter.MaxReadsOut)})
 	n.ready, n.beacon = err == nil, wire.Span{Addr: c.Beacon, RKey: c.BeaconKey}
+	n.board = c.Board
 	l.port.mark(l)
 	return err
 }
@@ -69,14 +71,34 @@ func (l *link) Start(t *engine.Transfer) {
 		t.Decline()
 		return
 	}
+	if t.Kind == engine.Pull && !l.board.stands(&m.key) {
+		p.decline(m)
+		return
+	}
 	// A lone transfer leaves at once. Those behind it make a batch in the next poll.
 	lone := !p.polling && n.ready && n.ring.len() == 0 && n.waiting.first == nil
 	n.waiting.push(m)
+	t.Own = m
 	if lone {
 		n.postBatch()
 	} else {
 		p.mark(l)
 	}
+}
+
+// Stop implements [engine.Stopper]. What the device has been given runs to its end.
+func (l *link) Stop(t *engine.Transfer) bool {
+	switch m, _ := t.Own.(*move); {
+	case m == nil || m.t != t || m.posted == m.size:
+	case m.posted == 0:
+		l.lane.waiting.remove(m)
+		l.port.release(m)
+		return true
+	case m.op == ibv.Read:
+		// One more byte makes a last request, whose end shows that the buffers are free.
+		m.size = m.posted + 1
+	}
+	return false
 }
 
 // advance repairs the lane if it is broken, and posts what it has room for.
@@ -116,6 +138,7 @@ func (n *lane) postBatch() int {
 			if m.atomic() && n.ring.len() > 0 {
 				break // A completion may free a bounce buffer.
 			}
+			m.t.Own = nil // It is past stopping.
 			unfit.push(n.waiting.pop())
 			continue
 		}
@@ -170,12 +193,12 @@ func (n *lane) completed(seq uint32, status ibv.Status) {
 	for range ahead {
 		switch s := n.pop(); {
 		case s.move == nil:
-			n.landed.each(p.finish)
+			n.landed.each(l.finish)
 		case !s.last:
 		case s.move.op == ibv.Write:
 			n.landed.push(s.move)
 		default:
-			p.finish(s.move)
+			l.finish(s.move)
 		}
 	}
 	if status != ibv.Success {
@@ -200,6 +223,10 @@ func (n *lane) refused(status ibv.Status) {
 		l.failWith("a read of the peer's beacon", status)
 		return
 	}
+	if s.move.revokes() {
+		l.failWith("an access to the peer's board", status)
+		return
+	}
 	l.heard, n.wantFence = true, n.landed.first != nil
 	p.counts.repairs++
 	p.mark(l)
@@ -208,7 +235,8 @@ func (n *lane) refused(status ibv.Status) {
 	var suspects moveList
 	key := s.move.key
 	n.waiting.each(func(m *move) {
-		if m == s.move || m.key == key && !m.atomic() {
+		if m == s.move || m.key == key && !m.atomic() && !m.revokes() {
+			m.t.Own = nil // It is past stopping.
 			suspects.push(m)
 		} else {
 			n.waiting.push(m)

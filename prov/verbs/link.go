@@ -42,6 +42,7 @@ type link struct {
 	ended            bool  // it is down or closed: no upcall follows
 	closed           bool
 	quiesced         bool // qp will take no more receive buffers
+	boards           bool // the peer knows of them
 	marked           bool // it is in port.dirty
 	heard            bool // since the last tick
 	silence          int  // in ticks
@@ -50,6 +51,7 @@ type link struct {
 	lane   lane
 	target target
 	offers offers
+	board  board
 }
 
 func (p *port) newLink() (*link, error) {
@@ -67,7 +69,7 @@ func (p *port) newLink() (*link, error) {
 		return nil, err
 	}
 	l.timer = p.host.NewTimer(l.onTimer)
-	l.stream.ring = newRing[*chunk](p.sizes.sends)
+	l.stream.ring = newRing[send](p.sizes.sends)
 	l.lane.link = l
 	if len(p.links) == 0 {
 		p.ticker.Reset(p.tickPeriod())
@@ -91,7 +93,7 @@ func (l *link) createQP() error {
 func (l *link) connect(path *ibv.Path, pairing ibv.Pairing, theirs wire.Hello) error {
 	// A send of one packet can never leave a shared receive buffer half used.
 	l.stream.chunk = min(l.port.sizes.chunk, int(theirs.Buffer), path.MTU)
-	l.path, l.quiesced = path, false
+	l.path, l.quiesced, l.boards = path, false, theirs.Boards
 	return l.pair(l.qp, pairing)
 }
 
@@ -136,6 +138,11 @@ func (l *link) leaveHalfOpen() {
 func (l *link) Admit() error {
 	l.admitted = true
 	l.lane.ring = newRing[slot](l.port.sizes.accesses)
+	if l.boards {
+		if err := l.board.open(l.port.memory); err != nil {
+			l.port.cannotRegister(err) // The peer then makes no offers.
+		}
+	}
 	if err := l.serve(); err != nil {
 		return err
 	}
@@ -218,6 +225,7 @@ func (l *link) Close() {
 	p.note(l.target.qp.Destroy())
 	l.lane.close()
 	l.offers.close(p.memory)
+	p.note(l.board.close(p.memory))
 	// Destroying qp now would lose the shared buffers whose completions are unread.
 	if l.quiesced || l.qp.Halt() != nil {
 		l.quiesced = true

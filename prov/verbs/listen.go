@@ -92,7 +92,7 @@ func (p *port) portTrouble() (text string) {
 }
 
 func (p *port) hello(refusal wire.Refusal) []byte {
-	return wire.Hello{Version: wire.Version, Refusal: refusal, Buffer: uint16(p.sizes.chunk)}.Bytes()
+	return wire.Hello{Version: wire.Version, Refusal: refusal, Buffer: uint16(p.sizes.chunk), Boards: true}.Bytes()
 }
 
 // accept answers a request. The engine hears of the link once it is established.

@@ -11,14 +11,15 @@ import (
 	"github.com/weft-fabric/weft/util/mrcache"
 )
 
-// A move is a transfer on its way through a lane.
+// A move is a transfer or a revocation on its way through a lane.
 type move struct {
-	t    *engine.Transfer
+	t    *engine.Transfer // nil for a revocation
 	op   ibv.Opcode
 	key  wire.Key
 	from uint64 // the offset in key
-	size int
-	next *move
+	size int    // below the transfer's length if Stop has cut it short
+
+	prev, next *move
 
 	// Once prepared, a move has one of these.
 	bounce  *chunk
@@ -28,8 +29,7 @@ type move struct {
 	at     cursor
 }
 
-// newMove returns nil for a transfer that the device would refuse.
-func (p *port) newMove(t *engine.Transfer) *move {
+func (p *port) spareMove() *move {
 	if p.spareMoves == nil {
 		// A lane's worth at once, so that a deeper burst later allocates nothing.
 		moves, entries := make([]move, p.sizes.accesses), make([]entry, p.sizes.accesses)
@@ -40,6 +40,12 @@ func (p *port) newMove(t *engine.Transfer) *move {
 	}
 	m := p.spareMoves
 	p.spareMoves = m.next
+	return m
+}
+
+// newMove returns nil for a transfer that the device would refuse.
+func (p *port) newMove(t *engine.Transfer) *move {
+	m := p.spareMove()
 	m.t, m.from, m.size = t, t.Offset, t.Len
 	ok := m.key.Parse(t.Key)
 	switch t.Kind {
@@ -70,6 +76,7 @@ func (p *port) newMove(t *engine.Transfer) *move {
 const wordSize = 8
 
 func (m *move) atomic() bool   { return m.op == ibv.FetchAdd || m.op == ibv.CompareSwap }
+func (m *move) revokes() bool  { return m.t == nil }
 func (m *move) prepared() bool { return m.bounce != nil || len(m.entries) > 0 }
 func (m *move) rewind()        { m.posted, m.at = 0, cursor{} }
 
@@ -116,6 +123,11 @@ func (m *move) request(limit int) ibv.Request {
 	case ibv.CompareSwap:
 		n, r.CompareAdd, r.Swap = wordSize, m.t.Compare, m.t.Operand
 	}
+	if m.revokes() { // It writes the first word of a place, and then reads the second.
+		if n = wordSize; m.posted == 0 {
+			r.Op = ibv.Write
+		}
+	}
 	if m.bounce != nil {
 		r.Local, r.LKey = m.bounce.addr+uint64(m.posted), m.bounce.lkey
 	} else {
@@ -138,8 +150,16 @@ func (p *port) release(m *move) *engine.Transfer {
 	return t
 }
 
-func (p *port) finish(m *move) {
+// finish ends a move whose requests have all succeeded.
+func (l *link) finish(m *move) {
+	p := l.port
 	switch {
+	case m.revokes():
+		l.revocationEnded(m)
+		return
+	case m.op == ibv.Read && m.size < m.t.Len, m.t.Kind == engine.Pull && (!m.t.Wanted() || !l.board.take(&m.key)):
+		p.decline(m)
+		return
 	case m.atomic():
 		p.counts.atomics++
 		m.t.Old = binary.NativeEndian.Uint64(m.bounce.buf)
@@ -167,20 +187,35 @@ func (p *port) decline(m *move) {
 // A moveList is a queue of moves.
 type moveList struct{ first, last *move }
 
-func (q *moveList) push(m *move) {
-	if m.next = nil; q.first == nil {
-		q.first = m
+func (q *moveList) push(m *move)      { q.insert(m, q.last, nil) }
+func (q *moveList) pushFront(m *move) { q.insert(m, nil, q.first) }
+
+func (q *moveList) insert(m, prev, next *move) {
+	q.join(prev, m)
+	q.join(m, next)
+}
+
+func (q *moveList) remove(m *move) { q.join(m.prev, m.next) }
+
+// join makes two moves neighbours. Nil stands for an end of q.
+func (q *moveList) join(prev, next *move) {
+	if prev == nil {
+		q.first = next
 	} else {
-		q.last.next = m
+		prev.next = next
 	}
-	q.last = m
+	if next == nil {
+		q.last = prev
+	} else {
+		next.prev = prev
+	}
 }
 
 // pop returns nil if q is empty.
 func (q *moveList) pop() *move {
 	m := q.first
 	if m != nil {
-		q.first = m.next
+		q.remove(m)
 	}
 	return m
 }

@@ -99,7 +99,7 @@ type port struct {
 	sendBatch, accessBatch [ibv.Batch]ibv.Request
 	spareMoves             *move
 
-	counts struct{ sends, inline, pulls, reads, writes, atomics, requests, declined, repairs, probes, notifications uint64 }
+	counts struct{ sends, inline, pulls, reads, writes, atomics, requests, declined, revocations, repairs, probes, notifications uint64 }
 }
 
 func newPort(host *engine.Host, cfg Config, a *adapter) *port {
@@ -225,7 +225,7 @@ func (p *port) Report(add func(name string, value uint64)) {
 	c, cache, pool := &p.counts, p.memory.cache.Stats(), p.pool.Stats()
 	for name, value := range map[string]uint64{
 		"sends": c.sends, "inline_sends": c.inline, "pulls": c.pulls, "reads": c.reads, "writes": c.writes, "atomics": c.atomics,
-		"rdma_requests": c.requests, "declined": c.declined, "repairs": c.repairs, "probes": c.probes, "notifications": c.notifications,
+		"rdma_requests": c.requests, "declined": c.declined, "revocations": c.revocations, "repairs": c.repairs, "probes": c.probes, "notifications": c.notifications,
 		"send_buffers": uint64(p.bounce.total), "send_buffers_in_use": uint64(p.bounce.total - len(p.bounce.free)), "cqs": uint64(pool.Total.CQs),
 
 		"cache.searches": cache.Searches, "cache.hits": cache.Hits, "cache.registrations": cache.Registrations,

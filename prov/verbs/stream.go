@@ -14,11 +14,18 @@ import (
 // frees its buffers in every poll, whatever else it waits for, and until then
 // the devices repeat the send.
 type stream struct {
-	ring     ring[*chunk] // nil for an inline send
-	chunk    int          // the most bytes in a send
-	blocked  bool         // the engine waits for Writable
+	ring     ring[send]
+	unacked  int  // the engine's bytes in ring
+	chunk    int  // the most bytes in a send
+	blocked  bool // the engine waits for Writable
 	question *wire.Control
 	answer   *wire.Control // like question, it waits for room
+}
+
+// A send is a posted request of the stream.
+type send struct {
+	owned *chunk // nil if it is inline
+	bytes int    // of the engine's, so 0 for a control
 }
 
 func (l *link) Send(pieces [][]byte) int {
@@ -61,8 +68,13 @@ func (l *link) transmit(op ibv.Opcode, pieces [][]byte, total int) (sent int) {
 		}
 		at.gather(into.buf, pieces)
 		sent += len(into.buf)
+		posted := send{owned: owned}
+		if op == ibv.Send {
+			posted.bytes = len(into.buf)
+		}
+		s.unacked += posted.bytes
 		batch = append(batch, ibv.Request{
-			ID: uint64(l.serial)<<serialShift | uint64(s.ring.push(owned)),
+			ID: uint64(l.serial)<<serialShift | uint64(s.ring.push(posted)),
 			Op: op, Flags: flags, Local: into.addr, Len: uint32(len(into.buf)), LKey: into.lkey,
 		})
 	}
@@ -113,15 +125,18 @@ func (l *link) sent(seq uint32, status ibv.Status) {
 func (l *link) retire(n int) {
 	l.lease.CQ().expected -= n
 	for range n {
-		l.port.bounce.put(l.stream.ring.pop())
+		s := l.stream.ring.pop()
+		l.stream.unacked -= s.bytes
+		l.port.bounce.put(s.owned)
 	}
 }
 
 // Shutdown waits for the acknowledgements. After one, the bytes are in the peer's memory.
 func (l *link) Shutdown() bool { return l.stream.ring.len() == 0 }
 
-// Outstanding implements [engine.Tracker]. It takes each send that awaits its acknowledgement for a full one.
-func (l *link) Outstanding() int { return l.stream.ring.len() * l.stream.chunk }
+// Outstanding implements [engine.Tracker]. It knows what the peer's device has
+// acknowledged, and not whether the peer's process lived to read that.
+func (l *link) Outstanding() int { return l.stream.unacked }
 
 func (l *link) received(c *ibv.Completion, buf []byte) {
 	if c.Status() != ibv.Success {

@@ -31,6 +31,7 @@ type cancels struct {
 // cancellation is what a cancelled operation has, and no other.
 type cancellation struct {
 	due       time.Duration
+	pause     time.Duration // since its revocation was last undecided, until it is due again
 	stalled   time.Duration // for so long
 	activity  uint64        // the link's, at the last look
 	inCancels container.Node[operation]
@@ -86,6 +87,9 @@ func (l *link) abandonOverdue() {
 		}
 		x := o.extra
 		if now < x.due {
+			if x.pause > 0 {
+				x.stalled += passed
+			}
 			next = min(next, x.due)
 			continue
 		}
@@ -105,6 +109,11 @@ func (l *link) abandonOverdue() {
 			l.fail(lost(fmt.Errorf("a cancelled operation stalled for the peer timeout of %v, so the link was broken", timeout)))
 		default:
 			x.stalled += passed
+		}
+		if o.canceled && l.canRevoke(o) { // the transport is finding out, and raises no event
+			x.pause = min(nextLook(x.pause), grace)
+			x.due = now + x.pause
+			next = min(next, x.due)
 		}
 	}
 	if !c.ops.Empty() {
@@ -163,21 +172,40 @@ func (l *link) abandonSend(o *operation) bool {
 		}
 		return true
 	}
-	revoker, revokes := l.via.Link.(Revoker)
-	if l.version == handshake.Version1 || o.offered() && !revokes {
+	if l.version == handshake.Version1 {
 		return false
 	}
-	pulled := false
-	if o.offered() {
-		pulled, o.extra.offer = !revoker.Revoke(o.extra.offer), nil
+	result := l.revoke(o)
+	if result == Undecided {
+		return false
 	}
-	if g := l.standInFor(o); pulled {
+	if g := l.standInFor(o); result == Pulled {
 		o.complete(nil)
 	} else {
 		g.sendAbort()
 		o.complete(fabric.ErrCanceled)
 	}
 	return true
+}
+
+func (l *link) canRevoke(o *operation) bool {
+	_, revokes := l.via.Link.(Revoker)
+	return revokes && o.offered() && l.version > handshake.Version1
+}
+
+// revoke takes back a send's offer, if it has one.
+func (l *link) revoke(o *operation) Revocation {
+	if !o.offered() {
+		return Revoked
+	}
+	if !l.canRevoke(o) {
+		return Undecided
+	}
+	result := l.via.Link.(Revoker).TryRevoke(o.extra.offer)
+	if result != Undecided {
+		o.extra.offer = nil
+	}
+	return result
 }
 
 func (l *link) abandonAccess(o *operation) bool {

@@ -22,16 +22,28 @@ type Offerer interface {
 // A Revoker is an [Offerer] that can take an offer back without the peer's help. Over
 // any other, a cancelled send waits for the peer's answer.
 type Revoker interface {
-	// Revoke is Retract for an offer that the peer may be pulling. It returns true if
-	// no pull of it will ever be done, and false if one has been.
-	Revoke(key []byte) bool
+	// TryRevoke is Retract for an offer that the peer may be pulling. After [Undecided] the
+	// offer has not ended: the engine soon asks again, or calls Retract if the peer
+	// has answered meanwhile.
+	TryRevoke(key []byte) Revocation
 }
+
+// A Revocation is what became of an offer that was to be taken back.
+type Revocation uint8
+
+// The results of TryRevoke.
+const (
+	Undecided Revocation = iota // it is not known yet
+	Revoked                     // no pull of the offer will ever be done
+	Pulled                      // one has been
+)
 
 // A Stopper is a [Mover] that can give a transfer up. With any other, a cancelled
 // operation waits for its transfer to end.
 type Stopper interface {
 	// Stop ends a transfer with no upcall, and reports whether it could. It cannot if
 	// the buffers are still in use, or if a write or an atomic may have taken effect.
+	// A read or a pull that it cannot end now may end early, in Decline.
 	Stop(*Transfer) bool
 }
 
@@ -74,8 +86,15 @@ type Transfer struct {
 	Operand, Compare uint64
 	Old              uint64 // for an atomic, the transport stores the old value here
 
+	// Own is the transport's, so that Stop can find its record of the transfer with no search.
+	Own any
+
 	op *operation
 }
+
+// Wanted reports whether Done would still complete the operation. It would not once the
+// link has ended, and the sender of a pull must then not be told [Pulled].
+func (t *Transfer) Wanted() bool { return t.op != nil && t.op.link.err == nil }
 
 // A Registrar is a [Port] whose device needs memory registered. An endpoint uses
 // the first that it has. With a remote right, Register and the registration's Close

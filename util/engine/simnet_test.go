@@ -424,10 +424,22 @@ func (w directWire) Retract(key []byte) {
 	delete(w.offers, le.Uint64(key))
 }
 
-func (w directWire) Revoke(key []byte) bool {
+func (w directWire) TryRevoke(key []byte) Revocation {
+	id := le.Uint64(key)
+	if w.net.oneIn(2) {
+		must(w.offers[id] != nil, "Revoke of an offer that does not stand")
+		w.net.seen["revocation undecided"]++
+		if w.net.oneIn(2) { // the peer knows before this side does, and a pull is declined
+			w.offers[id] = [][]byte{}
+		}
+		return Undecided
+	}
 	w.Retract(key)
-	w.net.seen[fmt.Sprint("revoked an offer: ", !w.pulled[le.Uint64(key)])]++
-	return !w.pulled[le.Uint64(key)]
+	w.net.seen[fmt.Sprint("revoked an offer: ", !w.pulled[id])]++
+	if w.pulled[id] {
+		return Pulled
+	}
+	return Revoked
 }
 
 func (w directWire) Stop(t *Transfer) bool {

@@ -2,10 +2,7 @@
 // apart from the stream itself. Numbers are little-endian.
 package wire
 
-import (
-	"encoding/binary"
-	"math"
-)
+import "encoding/binary"
 
 var le = binary.LittleEndian
 
@@ -30,13 +27,21 @@ type Hello struct {
 	Version uint8
 	Refusal Refusal
 	Buffer  uint16 // the size of the sender's receive buffers
+	Boards  bool   // the sender knows of boards; an older one leaves padding here
 }
 
 const magic = "weft"
 
 // Bytes encodes h.
 func (h Hello) Bytes() []byte {
-	return le.AppendUint16(append([]byte(magic), h.Version, byte(h.Refusal)), h.Buffer)
+	return append(le.AppendUint16(append([]byte(magic), h.Version, byte(h.Refusal)), h.Buffer), bit(h.Boards))
+}
+
+func bit(set bool) byte {
+	if set {
+		return 1
+	}
+	return 0
 }
 
 // ParseHello ignores what follows the hello, since the connection manager pads it.
@@ -44,7 +49,7 @@ func ParseHello(b []byte) (Hello, bool) {
 	if len(b) < 8 || string(b[:4]) != magic {
 		return Hello{}, false
 	}
-	return Hello{Version: b[4], Refusal: Refusal(b[5]), Buffer: le.Uint16(b[6:])}, true
+	return Hello{Version: b[4], Refusal: Refusal(b[5]), Buffer: le.Uint16(b[6:]), Boards: len(b) > 8 && b[8]&1 != 0}, true
 }
 
 // Usable reports whether a link can be made with h's sender.
@@ -54,6 +59,7 @@ func (h Hello) Usable() bool { return h.Version == Version && h.Refusal == 0 && 
 // or answers with one.
 type Control struct {
 	Answer    bool
+	Board     bool  // the beacon is the start of a board; only for a peer that knows of them
 	Reads     uint8 // in flight at once, 1 or more
 	QP, PSN   uint32
 	BeaconKey uint32 // in an answer: a byte that can always be read
@@ -65,21 +71,17 @@ const ControlSize = 22
 
 // Append encodes c.
 func (c Control) Append(b []byte) []byte {
-	var answer byte
-	if c.Answer {
-		answer = 1
-	}
-	b = le.AppendUint32(le.AppendUint32(append(b, answer, c.Reads), c.QP), c.PSN)
+	b = le.AppendUint32(le.AppendUint32(append(b, bit(c.Answer)|bit(c.Board)<<1, c.Reads), c.QP), c.PSN)
 	return le.AppendUint64(le.AppendUint32(b, c.BeaconKey), c.Beacon)
 }
 
 // ParseControl decodes a Control.
 func ParseControl(b []byte) (Control, bool) {
-	if len(b) != ControlSize || b[0] > 1 || b[1] == 0 {
+	if len(b) != ControlSize || b[0] > 3 || b[1] == 0 {
 		return Control{}, false
 	}
 	return Control{
-		Answer: b[0] == 1, Reads: b[1], QP: le.Uint32(b[2:]), PSN: le.Uint32(b[6:]),
+		Answer: b[0]&1 != 0, Board: b[0]&2 != 0, Reads: b[1], QP: le.Uint32(b[2:]), PSN: le.Uint32(b[6:]),
 		BeaconKey: le.Uint32(b[10:]), Beacon: le.Uint64(b[14:]),
 	}, true
 }
@@ -95,9 +97,15 @@ const MaxSpans = 3
 
 const spanSize = 20
 
+// lenBits is the width of a span's length. A key's Place lies above that of its first.
+const lenBits = 48
+
 // A Key names an offer or a registration: its spans, end to end.
 type Key struct {
-	ID    uint32 // for its maker to find it again
+	// Place is an offer's place on the receiver's board, from 1, and ID counts the offers
+	// that have had that place. With no place, ID is for the key's maker to find it again.
+	Place uint16
+	ID    uint32
 	Count int
 	Spans [MaxSpans]Span
 }
@@ -105,7 +113,10 @@ type Key struct {
 // Append encodes k.
 func (k *Key) Append(b []byte) []byte {
 	b = le.AppendUint32(b, k.ID)
-	for _, s := range k.Spans[:k.Count] {
+	for i, s := range k.Spans[:k.Count] {
+		if i == 0 {
+			s.Len |= uint64(k.Place) << lenBits
+		}
 		b = le.AppendUint32(le.AppendUint64(le.AppendUint64(b, s.Addr), s.Len), s.RKey)
 	}
 	return b
@@ -121,7 +132,10 @@ func (k *Key) Parse(b []byte) bool {
 	for i := range count {
 		b := b[4+i*spanSize:]
 		s := Span{Addr: le.Uint64(b), Len: le.Uint64(b[8:]), RKey: le.Uint32(b[16:])}
-		if s.Len == 0 || s.Len > math.MaxUint64/MaxSpans || s.Addr+s.Len < s.Addr {
+		if i == 0 {
+			k.Place, s.Len = uint16(s.Len>>lenBits), s.Len&(1<<lenBits-1)
+		}
+		if s.Len == 0 || s.Len >= 1<<lenBits || s.Addr+s.Len < s.Addr {
 			return false
 		}
 		k.Spans[i] = s

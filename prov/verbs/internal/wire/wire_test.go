@@ -8,7 +8,7 @@ import (
 )
 
 func TestKey(t *testing.T) {
-	in := Key{ID: 7, Count: 2, Spans: [MaxSpans]Span{{Addr: 1000, Len: 10, RKey: 1}, {Addr: 50, Len: 5, RKey: 2}}}
+	in := Key{Place: 256, ID: 7, Count: 2, Spans: [MaxSpans]Span{{Addr: 1000, Len: 10, RKey: 1}, {Addr: 50, Len: 5, RKey: 2}}}
 	var k Key
 	require.True(t, k.Parse(in.Append(nil)))
 	require.Equal(t, in, k)
@@ -34,6 +34,19 @@ func TestHello(t *testing.T) {
 	require.False(t, ok)
 }
 
+// A peer that knows no boards must find the bytes that it has always had.
+func TestFormatsWithoutBoards(t *testing.T) {
+	const old = "weft\x01\x00\x00\x10"
+	require.Equal(t, old+"\x01", string(Hello{Version: 1, Buffer: 4096, Boards: true}.Bytes()))
+	for _, padding := range []string{"", "\x00\x00"} {
+		h, ok := ParseHello([]byte(old + padding))
+		require.True(t, ok && h.Usable() && !h.Boards)
+	}
+	require.EqualValues(t, 1, Control{Answer: true}.Append(nil)[0])
+	k := Key{ID: 1, Count: 1, Spans: [MaxSpans]Span{{Addr: 2, Len: 3, RKey: 4}}}
+	require.Equal(t, []byte{1, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0, 4, 0, 0, 0}, k.Append(nil))
+}
+
 func FuzzParse(f *testing.F) {
 	f.Add(Hello{Version: Version, Refusal: LocalOnly, Buffer: 4096}.Bytes(), uint64(0))
 	f.Add(Control{Answer: true, Reads: 1, QP: 2, PSN: 3, BeaconKey: 4, Beacon: 5}.Append(nil), uint64(0))
@@ -41,7 +54,7 @@ func FuzzParse(f *testing.F) {
 	f.Add([]byte{}, uint64(0))
 	f.Fuzz(func(t *testing.T, b []byte, offset uint64) {
 		if h, ok := ParseHello(b); ok {
-			require.Equal(t, b[:8], h.Bytes())
+			require.Equal(t, b[:8], h.Bytes()[:8])
 		}
 		if c, ok := ParseControl(b); ok {
 			require.Equal(t, b, c.Append(nil))
