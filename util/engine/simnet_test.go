@@ -426,6 +426,16 @@ func (w directWire) Retract(key []byte) {
 
 func (w directWire) TryRevoke(key []byte) Revocation {
 	id := le.Uint64(key)
+	// A pull may have ended on the peer's device, with its upcall still to come.
+	for _, t := range w.peer.moves {
+		if t.Kind == Pull && t.Wanted() && le.Uint64(t.Key) == id && len(w.offers[id]) > 0 && !w.broken() {
+			data := slices.Concat(w.offers[id]...)
+			for _, b := range t.Local {
+				data = data[copy(b, data):]
+			}
+			w.pulled[id], t.Own = true, Pulled
+		}
+	}
 	if w.net.oneIn(2) {
 		must(w.offers[id] != nil, "Revoke of an offer that does not stand")
 		w.net.seen["revocation undecided"]++
@@ -445,7 +455,7 @@ func (w directWire) TryRevoke(key []byte) Revocation {
 func (w directWire) Stop(t *Transfer) bool {
 	i := slices.Index(w.moves, t)
 	must(i >= 0, "Stop of a transfer that has ended")
-	if w.net.oneIn(3) {
+	if t.Own == Pulled || w.net.oneIn(3) {
 		return false
 	}
 	w.net.seen["stopped a transfer"]++
@@ -464,6 +474,10 @@ func (w directWire) Start(t *Transfer) {
 }
 
 func (w *simWire) transfer(t *Transfer) {
+	if t.Own == Pulled {
+		t.Done()
+		return
+	}
 	if len(t.Key) != 8 || w.broken() || w.peer.port == nil || t.Kind != FetchAdd && w.net.oneIn(8) {
 		t.Decline()
 		return
