@@ -16,7 +16,8 @@ import (
 )
 
 // Reading a busy link directly saves asking epoll first, and taking it out of
-// the epoll set saves its sender the wake-up.
+// the epoll set saves its sender the wake-up. But on a crowded host most polls
+// are empty, and one call of epoll is cheaper than a read of each link.
 const (
 	maxHot      = 4    // links that each poll reads
 	coolAfter   = 2048 // empty reads
@@ -30,9 +31,10 @@ type port struct {
 	listeners listener.Set
 	addresses []fabric.Address
 
-	hot    []*link
-	failed []*link // that have yet to be reported
-	watch  silenceWatch
+	hot       []*link
+	expecting int     // polls for which more input is likely
+	failed    []*link // that have yet to be reported
+	watch     silenceWatch
 
 	vector  sys.Vector
 	staging []byte // for headers and small payloads
@@ -102,6 +104,13 @@ func (p *port) Poll(bool) (busy bool) {
 		p.failed, busy = p.failed[1:], true
 		l.down(l.cause)
 	}
+	if p.expecting > 0 && p.host.Crowded() {
+		p.expecting--
+		p.host.Expect()
+		for len(p.hot) > 0 {
+			p.hot[0].cool()
+		}
+	}
 	for i := len(p.hot) - 1; i >= 0; i-- {
 		if l := p.hot[i]; l.read() {
 			busy = true
@@ -115,8 +124,11 @@ func (p *port) Poll(bool) (busy bool) {
 // heat notes that a link had input.
 func (l *link) heat() {
 	p := l.port
-	l.idle = 0
+	l.idle, p.expecting = 0, coolAfter
 	if !l.hot {
+		if p.host.Crowded() {
+			return
+		}
 		if len(p.hot) == maxHot {
 			idlest := slices.MaxFunc(p.hot, func(a, b *link) int { return a.idle - b.idle })
 			if idlest.idle < replaceIdle {

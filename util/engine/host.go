@@ -47,6 +47,14 @@ func (h *Host) NewTimer(fire func()) *Timer { return &Timer{timer: h.ep.loop.New
 // Now is the time on the engine's monotonic clock.
 func (h *Host) Now() time.Duration { return h.ep.loop.Now() }
 
+// Crowded reports whether threads outnumber processors here. A wait then yields after each
+// poll, so an empty poll should make as few system calls as it can.
+func (h *Host) Crowded() bool { return h.ep.loop.Crowded() }
+
+// Expect says that a watched descriptor may soon be ready, so that the next poll looks.
+// Otherwise polls may leave the watchers alone for 50 µs.
+func (h *Host) Expect() { h.ep.loop.AskEpollNext() }
+
 // Neighbours is the number of names in the endpoint's address vector that are on this
 // host, its own included. A transport that sets memory aside for each link can size
 // it by that.

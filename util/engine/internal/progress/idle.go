@@ -3,7 +3,8 @@ package progress
 import "time"
 
 const (
-	spinStride = 16                   // empty polls between two readings of the clock
+	spinStride = 16                   // empty polls between two readings of the clock, at most
+	strideTime = time.Microsecond     // and fewer if they take longer than this
 	yieldAfter = 8 * time.Microsecond // of spinning, before other threads get a turn
 	lookAfter  = 2 * time.Microsecond // and before a look for goroutines that want this thread
 
@@ -25,6 +26,7 @@ const (
 type Idle struct {
 	Spin time.Duration // how long to poll before sleeping
 
+	slowness    int // halvings of spinStride
 	crowded     int // see crowdedFor
 	shared      int // see sharedFor
 	longSleeps  int
@@ -36,6 +38,7 @@ type Spell struct {
 	polls, yields          int
 	timed                  bool
 	since, yielded, lookAt time.Duration
+	read                   time.Duration // the clock, if only polls have come since
 }
 
 // A Step is what to do after an empty poll.
@@ -52,11 +55,27 @@ const (
 // Due counts an empty poll, and reports whether to read the clock and call Next.
 func (p *Idle) Due(s *Spell) bool {
 	s.polls++
-	return s.polls%spinStride == 0 || p.crowded > 0 || s.polls == 1 && p.shared|p.longSleeps != 0
+	return s.polls&(spinStride>>p.slowness-1) == 0 || p.crowded > 0 || s.polls == 1 && p.shared|p.longSleeps != 0
 }
 
 // Next chooses the next step.
 func (p *Idle) Next(s *Spell, now time.Duration) Step {
+	switch took := now - s.read; {
+	case s.read == 0 || p.crowded > 0:
+	case took > 2*strideTime && spinStride>>p.slowness > 1:
+		p.slowness++
+	case took < strideTime/2 && p.slowness > 0:
+		p.slowness--
+	}
+	step := p.choose(s, now)
+	s.read = 0
+	if step == PollAgain {
+		s.read = now
+	}
+	return step
+}
+
+func (p *Idle) choose(s *Spell, now time.Duration) Step {
 	if !s.timed {
 		s.timed, s.since, s.yielded, s.lookAt = true, now, now, now+lookAfter
 		if p.shared > 0 {

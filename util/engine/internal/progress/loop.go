@@ -268,8 +268,12 @@ func (l *Loop) TakeIn() {
 
 // PollFullyNext makes the next poll leave nothing out.
 func (l *Loop) PollFullyNext() {
-	l.countdown, l.keen, l.swept = 0, max(l.keen, 1), -sweepEvery
+	l.AskEpollNext()
+	l.swept = -sweepEvery
 }
+
+// AskEpollNext makes the next poll serve the descriptors.
+func (l *Loop) AskEpollNext() { l.countdown, l.keen = 0, max(l.keen, 1) }
 
 // WakePoller sees to it that a poll follows, if whoever would make it is asleep:
 // in epoll, or on a descriptor with no background goroutine to stand in.
