@@ -23,7 +23,6 @@ type offload struct {
 	watched bool
 	polls   int
 	polling bool // a barrierPolled is on its way
-	brief   briefContext
 }
 
 func (o *offload) drop() {
@@ -53,6 +52,11 @@ func (g *Group) planBarrier(op *operation) {
 	default:
 		// The vote may not have ended yet, so the choice is a step of the plan.
 		p.add(step{action: doOffload})
+		if p.team > 1 {
+			p.equalBlocks(0)
+			p.inTeams(dstBuffer)
+			return
+		}
 		for d := 1; d < p.size; d *= 2 { // dissemination
 			p.shift(d, span{}, span{})
 			p.wait()

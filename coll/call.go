@@ -128,7 +128,7 @@ func (g *Group) prepareAllgatherv(op *operation, c *call) error {
 	}
 	p := &op.plan
 	op.shape = shape{signature: c.sign(hashCounts(counts))}
-	p.reset(g.rank, g.Size())
+	p.reset(g)
 	total := 0
 	for rank, n := range counts {
 		if n < 0 || n > room-total {

@@ -19,6 +19,9 @@ const Channels = 2
 // MaxMembers is the size of the largest group.
 const MaxMembers = 1 << rootBits
 
+// NewestRevision is the newest [Config.Revision] that this build knows.
+const NewestRevision = 2
+
 // Config describes a group. All members give the same Members, Channel and ID.
 type Config struct {
 	// Members are the members' addresses in the order of their ranks, the
@@ -47,6 +50,14 @@ type Config struct {
 	Linger time.Duration
 	// NoOffload keeps the provider from taking over the barrier, for all members.
 	NoOffload bool
+	// Revision is the newest revision of the collectives' protocol that all members know,
+	// up to [NewestRevision]. All give the same. The default, 1, is that of the first
+	// release. Under 2, small collectives send fewer messages.
+	Revision int
+	// Crowding is the number of members for each processor, where they outnumber the
+	// processors. All give the same, and above 1 it needs Revision 2. The collectives then
+	// take the least work in all, and not the fewest steps.
+	Crowding int
 	// SingleGoroutine removes the group's locking. It needs a CQ with both
 	// SingleGoroutine and ManualProgress.
 	SingleGoroutine bool
@@ -88,6 +99,9 @@ type Group struct {
 	sleeping  bool   // some goroutine may be waiting on wakes
 	wakeCount uint64 // the value of wakes
 
+	crowding   int
+	brief      briefContext
+	ledger     *ledger // or nil, and then openings
 	openings   openings
 	revocation revocation
 	departure  departure
@@ -129,7 +143,10 @@ func NewGroup(ep fabric.Endpoint, cfg Config) (*Group, error) {
 		g.events = ep
 	}
 	g.mu.off = cfg.SingleGoroutine
-	g.offload.refuse = cfg.NoOffload
+	g.offload.refuse, g.crowding = cfg.NoOffload, max(cfg.Crowding, 1)
+	if cfg.Revision >= 2 && len(cfg.Members) > 1 {
+		g.ledger = new(ledger)
+	}
 	g.failedFrom, g.revocation.from, g.departure.ticket = math.MaxUint64, math.MaxUint64, math.MaxUint64
 	err := g.enrol(cfg)
 	if err == nil {
@@ -149,6 +166,10 @@ func (g *Group) enrol(cfg Config) error {
 		return invalid("%d members; want 1 to %d", n, MaxMembers)
 	case cfg.Rank < 0 || cfg.Rank >= n:
 		return invalid("rank %d; want 0 to %d", cfg.Rank, n-1)
+	case cfg.Revision < 0 || cfg.Revision > NewestRevision:
+		return invalid("Revision is %d; want 0 for the default, or up to %d", cfg.Revision, NewestRevision)
+	case cfg.Crowding < 0 || cfg.Crowding > 1 && cfg.Revision < 2:
+		return invalid("Crowding is %d; want 0 or 1, or more with Revision 2", cfg.Crowding)
 	case cfg.Linger < 0:
 		return invalid("Linger is %v; want 0 for the default, or more", cfg.Linger)
 	case cfg.Channel < 1:

@@ -40,10 +40,11 @@ func (r released) Probe(cfg fabric.DomainConfig) (fabric.Info, error) {
 
 // A setup describes the endpoints of a test.
 type setup struct {
-	provider string
-	cq       fabric.CQConfig
-	ep       fabric.EndpointConfig
-	together bool // the members share a domain and a CQ, so the progress of one serves all
+	provider           string
+	cq                 fabric.CQConfig
+	ep                 fabric.EndpointConfig
+	revision, crowding int
+	together           bool // the members share a domain and a CQ, so the progress of one serves all
 }
 
 var (
@@ -101,7 +102,7 @@ func (s setup) open(t testing.TB, size int) []*node {
 		names, vectors = append(names, n.ep.Name()), append(vectors, cfg.Addresses)
 	}
 	for rank, n := range nodes {
-		n.config = Config{Rank: rank, Channel: 1, SingleGoroutine: s.cq.SingleGoroutine}
+		n.config = Config{Rank: rank, Channel: 1, SingleGoroutine: s.cq.SingleGoroutine, Revision: s.revision, Crowding: s.crowding}
 		n.config.Members, err = vectors[rank].InsertAll(names)
 		require.NoError(t, err)
 		n.Group, err = NewGroup(n.ep, n.config)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/weft-fabric/weft/fabric"
 )
@@ -75,6 +76,7 @@ func (g *Group) Leave(silently bool) {
 	g.closed = true
 	g.abandon(fabric.ErrClosed)
 	_ = g.awaitEnd(context.Background(), g.started) // fails only if the endpoint is closed, which frees the buffers too
+	g.closeLedger()
 	// If the next collective fails anyway, a farewell could only overtake the real cause.
 	if !silently && !g.revoked(g.started+1) {
 		g.sayFarewell()
@@ -86,31 +88,31 @@ func (g *Group) Leave(silently bool) {
 func (g *Group) Settled() bool {
 	g.mu.lock()
 	defer g.mu.unlock()
-	return g.head == nil && len(g.openings.unchecked) == 0 && !g.revocation.noticesLeft()
+	return g.head == nil && !g.unchecked() && !g.revocation.noticesLeft()
 }
 
 func (g *Group) sayFarewell() {
-	next := (g.rank + 1) % g.Size()
 	for rank, m := range g.members {
 		if rank == g.rank || m.left || m.lost != nil {
 			continue
 		}
-		if info, _ := g.ep.PeerInfo(m.peer); rank == next || info.State == fabric.LinkUp { // on an error, no link is up
+		if info, _ := g.ep.PeerInfo(m.peer); rank == g.next() || info.State == fabric.LinkUp { // on an error, no link is up
 			// An inject outlives the channel.
 			op := fabric.SendOp{To: m.peer, Tag: farewellTag | uint64(g.id), Data: g.started, Flags: fabric.Inject}
 			if errors.Is(g.control.Send(nil, op), fabric.ErrAgain) {
-				g.sendWhenThereIsRoom(op)
+				g.sendWhenThereIsRoom(nil, op)
 			}
 		}
 	}
 }
 
-// sendWhenThereIsRoom is for a queue that the farewells of earlier groups have filled.
-func (g *Group) sendWhenThereIsRoom(op fabric.SendOp) {
+// sendWhenThereIsRoom is for an inject that the control channel has refused.
+func (g *Group) sendWhenThereIsRoom(payload []byte, op fabric.SendOp) {
+	g.revocation.late = slices.DeleteFunc(g.revocation.late, fabric.Request.Done)
 	var err error
 	if op.Request, err = g.control.NewRequest(); err == nil {
 		op.Flags |= fabric.Detach
-		_ = g.control.Send(nil, op) // refused only once the channel is closed
+		_ = g.control.Send(payload, op) // refused only once the channel is closed
 		g.revocation.late = append(g.revocation.late, op.Request)
 	}
 }

@@ -9,6 +9,9 @@ import (
 	"github.com/weft-fabric/weft/fabric"
 )
 
+// This is how members check each other if some may be of the first release. For the
+// other way, see ledger.go.
+//
 // Every plan opens with a message to the next rank. If any members disagree,
 // whatever plans they made, two neighbours do, and one sees the other's signature.
 //
@@ -37,13 +40,6 @@ type openings struct {
 	spare     []fabric.Request
 }
 
-// allow reports whether a collective may start. One without a root needs the
-// previous rank anyway, so it does not run ahead, and no earlier disagreement gets
-// past it.
-func (o *openings) allow(k kind) bool {
-	return len(o.unchecked) == 0 || k.hasRoot() && len(o.unchecked) < maxUnchecked
-}
-
 // cancel gives up on the collectives from a ticket on.
 func (o *openings) cancel(from uint64) {
 	for _, e := range o.unchecked {
@@ -60,7 +56,7 @@ func (g *Group) expectOpening(e opening) (err error) {
 	} else if e.request, err = g.data.NewRequest(); err != nil {
 		return err
 	}
-	previous := (g.rank + g.Size() - 1) % g.Size()
+	previous := g.previous()
 	from := &g.members[previous]
 	err = g.data.Recv(nil, fabric.RecvOp{From: from.peer, Tag: g.tag(e.ticket, 0), Context: uint64(previous), Request: e.request})
 	if err != nil {
@@ -106,12 +102,12 @@ func (g *Group) checkOpening(e *opening, c *fabric.Completion) {
 // from leaving too early for a previous rank of an older build, whose collective
 // fails if its opening message cannot be sent.
 func (g *Group) awaitOpenings() {
-	if len(g.openings.unchecked) == 0 {
+	if !g.unchecked() {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), g.linger)
 	defer cancel()
-	for len(g.openings.unchecked) > 0 {
+	for g.unchecked() {
 		if g.sleep(ctx) != nil {
 			return
 		}

@@ -24,8 +24,8 @@ const alltoallPeers = 8
 // A plan is one member's part in a collective: rounds of steps, each round
 // starting when the posts of the one before have completed.
 //
-// Every plan starts by sending to the next rank and receiving from the previous
-// one, in phase 0: see opening.go.
+// Unless the group has a ledger, every plan starts by sending to the next rank and
+// receiving from the previous one, in phase 0: see opening.go.
 //
 // After that, a round has its sends before its receives, and at most one of each
 // for a member. It then ends even if a provider's queues hold only one post each.
@@ -35,6 +35,8 @@ type plan struct {
 
 	// For making the plan.
 	rank, size int
+	team       int // see plan_team.go
+	greets     bool
 	phase      uint16 // at most one message goes from a member to another in a phase
 	newRound   bool
 	bounds     []int // block i is the bytes from bounds[i] to bounds[i+1]
@@ -87,7 +89,7 @@ func (s span) block(i, n int) span { return s.slice(i*n, (i+1)*n) }
 
 func (g *Group) makePlan(op *operation, c *call, block int) {
 	p := &op.plan
-	p.reset(g.rank, g.Size())
+	p.reset(g)
 	switch c.kind {
 	case barrier:
 		g.planBarrier(op)
@@ -107,8 +109,10 @@ func (g *Group) makePlan(op *operation, c *call, block int) {
 	}
 }
 
-func (p *plan) reset(rank, size int) {
-	*p = plan{steps: p.steps[:0], rank: rank, size: size, bounds: append(p.bounds[:0], 0), order: p.order}
+func (p *plan) reset(g *Group) {
+	p.steps, p.bounds, p.scratch, p.phase, p.newRound = p.steps[:0], append(p.bounds[:0], 0), 0, 0, false
+	p.rank, p.size, p.greets = g.rank, g.Size(), g.ledger == nil
+	p.team = 1 << log2(min(g.crowding, maxTeam, p.size))
 }
 
 func (p *plan) add(s step) {
@@ -137,7 +141,7 @@ func (p *plan) shift(d int, out, in span) {
 
 // greet starts a plan whose own first step is not a shift by one.
 func (p *plan) greet() {
-	if p.size > 1 {
+	if p.size > 1 && p.greets {
 		p.add(step{action: doGreet, rank: p.ahead(1)})
 		p.add(step{action: doExpect})
 	}

@@ -105,7 +105,14 @@ func (r *reduction) absorb(from, lo, hi int) {
 
 // double is recursive doubling, or for one root its binomial tree.
 func (r *reduction) double(place int) {
-	for d := 1; d < r.places; d *= 2 {
+	if !r.all {
+		r.team = 1
+	}
+	if !r.joinTeam(place) {
+		return
+	}
+	defer r.serveTeam(place)
+	for d := r.team; d < r.places; d *= 2 {
 		partner := r.holder(place ^ d)
 		if r.yields(place, d) {
 			r.send(partner, r.cur)

@@ -4,13 +4,18 @@ package coll
 
 // allgather fills a buffer with the blocks that p.bounds describes.
 func (p *plan) allgather(buffer uint8) {
+	small := p.bounds[p.size] < ringAllgatherBlock*p.size
+	if small && p.team > 1 {
+		p.inTeams(buffer)
+		return
+	}
 	own := p.blocks(buffer, p.rank, 1)
 	if p.size > 1 {
 		p.shift(1, srcSpan(own.len), p.blocks(buffer, p.ahead(-1), 1))
 	}
 	p.copy(own, srcSpan(own.len)) // while the first messages travel
 
-	if p.bounds[p.size] >= ringAllgatherBlock*p.size {
+	if !small {
 		for i := 1; i < p.size-1; i++ {
 			p.phase++
 			p.wait()

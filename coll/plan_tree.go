@@ -54,7 +54,7 @@ func (t tree) children() iter.Seq2[int, int] {
 func (p *plan) broadcast(n, root int) {
 	p.greet()
 	t := p.tree(root, false)
-	split := n >= splitBroadcastSize && p.size > 2
+	split := n >= splitBroadcastSize && p.size > 2 && p.team == 1
 	part := func(node, extent int) span {
 		if !split {
 			return dstSpan(n)

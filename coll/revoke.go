@@ -212,10 +212,16 @@ func (g *Group) listen() error {
 }
 
 func (g *Group) handleControl(c fabric.Completion) {
-	if c.Op != fabric.OpRecv {
+	if c.Op != fabric.OpRecv && c.Err == nil {
 		return
 	}
 	sender, ok := g.ranks[c.Peer]
+	if c.Op != fabric.OpRecv {
+		g.mu.lock()
+		defer g.mu.unlock()
+		g.handleLedger(&c, sender)
+		return
+	}
 	ok = ok && c.Err == nil
 	farewell := ok && c.Tag == farewellTag|uint64(g.id)
 	g.mu.lock()
@@ -229,6 +235,8 @@ func (g *Group) handleControl(c fabric.Completion) {
 		}
 		g.relay(c.Data, err)
 		g.resume()
+	} else if ok {
+		g.handleLedger(&c, sender)
 	}
 	_ = g.listen() // fails only once the channel is closed
 	g.mu.unlock()

@@ -152,11 +152,15 @@ func (g *Group) checkMessage(c *fabric.Completion, own signature, size int) erro
 	case !arrived(c):
 		return g.blame(rank, c.Err)
 	case theirs != own:
-		return fmt.Errorf("%w: rank %d called %v, and rank %d called %v", ErrMismatch, rank, theirs, g.rank, own)
+		return g.disagreement(rank, theirs, own)
 	case c.Size != size:
 		return fmt.Errorf("%w: rank %d sent %d bytes where rank %d expected %d", ErrMismatch, rank, c.Size, g.rank, size)
 	}
 	return nil
+}
+
+func (g *Group) disagreement(rank int, theirs, own signature) error {
+	return fmt.Errorf("%w: rank %d called %v, and rank %d called %v", ErrMismatch, rank, theirs, g.rank, own)
 }
 
 // arrived reports whether a receive got a message, of whatever size.
@@ -183,5 +187,8 @@ func (g *Group) noteLoss(peer fabric.Peer, cause error) {
 	}
 	g.members[rank].lost = g.blame(rank, cause)
 	g.offload.lost = g.members[rank].lost
+	if g.ledger != nil && rank == g.previous() {
+		g.ledger.blind = true
+	}
 	g.cancelReceives(rank)
 }

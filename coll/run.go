@@ -74,10 +74,10 @@ func (g *Group) runInCaller(ctx context.Context, op *operation) {
 	for !g.proceed(op) {
 		var err error
 		switch {
+		case g.worries() || g.offload.running && !g.offload.watched:
+			g.waitBriefly()
 		case g.posted:
 			err = g.awaitRound(ctx)
-		case g.offload.running && !g.offload.watched:
-			g.awaitBarrierBriefly()
 		default:
 			err = g.sleep(ctx)
 		}
@@ -156,6 +156,7 @@ func (g *Group) advance() {
 		case g.proceed(g.head):
 			g.finish(g.head)
 		case g.posted:
+			g.worry()
 			g.notifying = true
 			g.round.Notify(roundEnded)
 		case g.offload.running:
@@ -163,7 +164,8 @@ func (g *Group) advance() {
 			if g.offload.running { // or else it has just been found to have failed
 				return
 			}
-		default: // until an opening message arrives
+		default: // until the previous rank's signatures arrive
+			g.worry()
 			return
 		}
 	}
@@ -185,8 +187,10 @@ func (g *Group) proceed(op *operation) bool {
 			return false
 		case op.pc == len(op.plan.steps):
 			return true
-		case op.pc == 0 && !g.openings.allow(op.shape.signature.kind()):
+		case op.pc == 0 && !g.mayBegin(op):
 			return false
+		case g.revoked(op.ticket): // which mayBegin may have found
+			return true
 		}
 		if err := g.postRound(op); err != nil {
 			g.fail(op.ticket, err)
@@ -199,6 +203,8 @@ func (g *Group) finish(op *operation) {
 	if g.revoked(op.ticket) {
 		g.failedFrom, g.revocation.unreported = min(g.failedFrom, op.ticket), false
 		err = &fabric.OpError{Op: op.shape.signature.kind().String(), Err: g.revocation.err}
+	} else if l := g.ledger; l != nil && l.rooted != op.ticket {
+		l.agreed(op.ticket)
 	}
 	g.ended, g.head = op.ticket, op.next
 	op.next, op.buffers, g.wrapped[0] = nil, [bufferCount][]byte{}, nil

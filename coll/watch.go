@@ -13,7 +13,8 @@ import (
 // stay posted between barriers, or it would take the next collective's data.
 //
 // Members that disagree never pass the barrier. So the receive is posted only once
-// the barrier has taken a while, and a quick one costs no post and no cancel.
+// the barrier has taken a while, and a quick one costs no post and no cancel. A group
+// with a ledger uses that instead, at the same moment.
 
 const (
 	// briefPolls is the progress calls after which a non-blocking barrier is watched.
@@ -25,20 +26,32 @@ const (
 
 func (g *Group) watchBarrier() {
 	g.offload.watched = true
-	if err := g.expectOpening(opening{ticket: g.head.ticket, signature: g.head.shape.signature, unwanted: true}); err != nil {
+	if g.ledger != nil {
+		g.worry()
+	} else if err := g.expectOpening(opening{ticket: g.head.ticket, signature: g.head.shape.signature, unwanted: true}); err != nil {
 		g.fail(g.head.ticket, err)
 	}
 }
 
-// awaitBarrierBriefly is for a barrier that its caller runs.
-func (g *Group) awaitBarrierBriefly() {
-	g.offload.brief.checks.Store(0)
-	if g.sleep(&g.offload.brief) != nil && g.offload.running {
+// waitBriefly is the first wait of a caller that runs the head. If it gets long, the members
+// may disagree.
+func (g *Group) waitBriefly() {
+	g.brief.checks.Store(0)
+	wait := g.sleep
+	if g.posted {
+		wait = g.awaitRound
+	}
+	if wait(&g.brief) == nil {
+		return
+	}
+	if g.offload.running {
 		g.watchBarrier()
+	} else {
+		g.worry()
 	}
 }
 
-// pollBarrierBriefly is for any other. It counts progress calls by having each
+// pollBarrierBriefly is for a barrier that its caller does not run. It counts progress calls by having each
 // call the handler.
 func (g *Group) pollBarrierBriefly() {
 	o := &g.offload

@@ -85,7 +85,7 @@ func (j *job) newComm(p plan) (*Comm, error) {
 		return nil, errors.Join(err, c.channel.Close())
 	}
 	c.group, err = coll.NewGroup(ep, coll.Config{
-		Members: peers, Rank: p.rank, Channel: channelOf(slot) + 2, ID: p.id, Linger: j.linger,
+		Members: peers, Rank: p.rank, Channel: channelOf(slot) + 2, ID: p.id, Linger: j.linger, Revision: j.revision, Crowding: j.crowding,
 		Events: c.channel, OnRevoke: c.stop, OnLeave: c.noteLeaving, NoOffload: j.noOffload, SingleGoroutine: j.unlocked,
 	})
 	if err != nil {

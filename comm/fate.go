@@ -23,7 +23,7 @@ const maxGoodbyes = 64
 // The keys that a rank puts, each followed by its number.
 const (
 	nameKey     = "weft-name-"
-	promiseKey  = "weft-word-"     // before the barrier: it is not of the first release
+	cardKey     = "weft-card-"     // before the barrier: it is not of the first release
 	joinedKey   = "weft-joined-"   // after the barrier: whoever sees this would see the next
 	finishedKey = "weft-finished-" // in Close
 )
@@ -84,7 +84,7 @@ func (j *job) died(rank int) bool {
 	if len(j.peers) > maxGoodbyes || err != nil || info.State == fabric.LinkUp || errors.Is(info.Err, fabric.ErrPeerClosed) {
 		return false
 	}
-	promised, _ := j.lookUp(promiseKey, rank)
+	promised, _ := j.lookUp(cardKey, rank)
 	return promised
 }
 

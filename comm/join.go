@@ -15,7 +15,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
@@ -49,19 +48,20 @@ type Config struct {
 
 // A job is what all the communicators of one Join share.
 type job struct {
-	launcher       *pmi.Client // nil in a job of one
-	provider       string
-	domain         fabric.Domain
-	addresses      fabric.AddressVector
-	endpointConfig fabric.EndpointConfig
-	ep             *endpoint     // the world's
-	peers          []fabric.Peer // the world's ranks
-	linger         time.Duration
-	noOffload      bool
-	unlocked       bool
-	slots          slots
-	parting        parting
-	fates          fates
+	launcher           *pmi.Client // nil in a job of one
+	provider           string
+	domain             fabric.Domain
+	addresses          fabric.AddressVector
+	endpointConfig     fabric.EndpointConfig
+	ep                 *endpoint     // the world's
+	peers              []fabric.Peer // the world's ranks
+	linger             time.Duration
+	revision, crowding int // see coll.Config
+	noOffload          bool
+	unlocked           bool
+	slots              slots
+	parting            parting
+	fates              fates
 }
 
 // Join is [Config.Join] with the default settings.
@@ -103,11 +103,15 @@ func (j *job) start(ctx context.Context, cfg Config) (*Comm, error) {
 	}
 	rank, names := 0, []fabric.Name{j.ep.Name()}
 	if j.launcher != nil {
-		var err error
-		if names, err = j.exchangeNames(ctx); err != nil {
+		cards, err := j.exchangeCards(ctx)
+		if err != nil {
 			return nil, err
 		}
-		rank = j.launcher.Rank()
+		rank, names = j.launcher.Rank(), nil
+		for _, c := range cards {
+			names = append(names, c.name)
+		}
+		j.revision, j.crowding = terms(cards)
 	}
 	var err error
 	if j.peers, err = j.addresses.InsertAll(names); err != nil {
@@ -145,35 +149,4 @@ func (j *job) open(cfg Config) error {
 	j.endpointConfig = cfg.Endpoint
 	j.ep, err = j.openEndpoint()
 	return err
-}
-
-func (j *job) exchangeNames(ctx context.Context) ([]fabric.Name, error) {
-	own, err := j.ep.Name().MarshalBinary()
-	if err != nil {
-		return nil, err
-	}
-	if err := j.launcher.Put(ctx, keyOf(nameKey, j.launcher.Rank()), own); err != nil {
-		return nil, err
-	}
-	if err := j.launcher.Put(ctx, keyOf(promiseKey, j.launcher.Rank()), nil); err != nil {
-		return nil, err
-	}
-	if err := j.launcher.Barrier(ctx); err != nil {
-		return nil, err
-	}
-	// A launcher may refuse this. If the trouble is worse, the next call fails too.
-	_ = j.launcher.Put(ctx, keyOf(joinedKey, j.launcher.Rank()), nil)
-	var names []fabric.Name
-	for rank := range j.launcher.Size() {
-		var name fabric.Name
-		value, err := j.launcher.Get(ctx, keyOf(nameKey, rank))
-		if err == nil {
-			err = name.UnmarshalBinary(value)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("the name of rank %d: %w", rank, err)
-		}
-		names = append(names, name)
-	}
-	return names, nil
 }

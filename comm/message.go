@@ -58,18 +58,25 @@ func StartRecv[T Number](c *Comm, buf []T, from, tag int) (Request, error) {
 	return c.startMessage(asBytes(buf), describe[T](fabric.OpRecv, from, tag))
 }
 
-// A message is the arguments of a send or receive, apart from its buffer.
+// A message is the arguments of a send or receive, apart from its buffer. With a fifth
+// field the compiler would not keep it in registers.
 type message struct {
 	op        fabric.Op
-	elem      uint8 // a reflect.Kind
-	widthBits uint8 // an element has 1<<widthBits bytes
+	elem      element
 	rank, tag int
 }
 
+// An element is a reflect.Kind, and above that the size in bytes.
+type element uint16
+
+func (e element) kind() uint64 { return uint64(uint8(e)) }
+
+// count divides by the size, which is a power of two.
+func (e element) count(bytes int) int { return bytes >> bits.TrailingZeros8(uint8(e>>8)) }
+
 func describe[T Number](op fabric.Op, rank, tag int) message {
 	var elem T
-	widthBits := bits.TrailingZeros(uint(unsafe.Sizeof(elem)))
-	return message{op: op, elem: uint8(reflect.TypeFor[T]().Kind()), widthBits: uint8(widthBits), rank: rank, tag: tag}
+	return message{op, element(reflect.TypeFor[T]().Kind()) | element(unsafe.Sizeof(elem))<<8, rank, tag}
 }
 
 func asBytes[T Number](buf []T) []byte {
@@ -104,6 +111,13 @@ func (c *Comm) startMessage(buf []byte, m message) (Request, error) {
 	}
 	t.err = c.post(t, buf)
 	t.ended = t.err != nil
+	if m.op == fabric.OpSend && !t.ended && t.request.Done() {
+		_, t.err = c.await(context.Background(), t)
+		if t.ended = t.err != nil; !t.ended {
+			c.recycle(t)
+			return Request{}, nil // which has succeeded, and costs nothing to wait for
+		}
+	}
 	r := t.handOut()
 	if c.cancelIfGone(t) && !t.tryEnd() {
 		c.reviewLater(t.partner)
@@ -155,7 +169,7 @@ func (c *Comm) post(t *transfer, buf []byte) (err error) {
 		if err = c.whyGone(p); err != nil && c.forgiven(t) {
 			return nil // with an empty round
 		} else if err == nil {
-			err = c.channel.Send(buf, fabric.SendOp{To: p.peer, Tag: tag, Data: uint64(t.elem), Context: contextOf(t.rank), Request: t.request})
+			err = c.channel.Send(buf, fabric.SendOp{To: p.peer, Tag: tag, Data: t.elem.kind(), Context: contextOf(t.rank), Request: t.request})
 		}
 	}
 	if err != nil {
@@ -173,13 +187,13 @@ func (c *Comm) await(ctx context.Context, t *transfer) (Status, error) {
 	result := &results[0]
 	var status Status
 	if t.op == fabric.OpRecv && (err == nil || errors.Is(err, fabric.ErrTruncated)) {
-		status = Status{Rank: t.rank, Tag: int(result.Tag & MaxTag), Count: result.Size >> t.widthBits}
+		status = Status{Rank: t.rank, Tag: int(result.Tag & MaxTag), Count: t.elem.count(result.Size)}
 		if t.rank == AnyRank {
 			status.Rank = c.ranks[result.Peer]
 		}
 		c.hear(c.partner(status.Rank))
-		if result.Data != uint64(t.elem) {
-			err = fmt.Errorf("%w: rank %d sent %v, and the buffer holds %v", ErrMismatch, status.Rank, reflect.Kind(result.Data), reflect.Kind(t.elem))
+		if result.Data != t.elem.kind() {
+			err = fmt.Errorf("%w: rank %d sent %v, and the buffer holds %v", ErrMismatch, status.Rank, reflect.Kind(result.Data), reflect.Kind(t.elem.kind()))
 		}
 	}
 	if err == nil {

@@ -59,6 +59,7 @@ func (p *port) Poll(thorough bool) bool {
 	switch {
 	case l.needy:
 	case uint32(r.slot().head.Load()>>32) != r.slotPos+1: // a thorough poll finds damage
+		prefetch(r.slot().inline[lineSize:][:1])
 		l.idle++
 		if l.idle <= coolAfter {
 			return false

@@ -47,7 +47,7 @@ func (h *Host) NewTimer(fire func()) *Timer { return &Timer{timer: h.ep.loop.New
 // Now is the time on the engine's monotonic clock.
 func (h *Host) Now() time.Duration { return h.ep.loop.Now() }
 
-// Crowded reports whether threads outnumber processors here. A wait then yields after each
+// Crowded reports whether processes take turns on this one's processor. A wait then yields after each
 // poll, so an empty poll should make as few system calls as it can.
 func (h *Host) Crowded() bool { return h.ep.loop.Crowded() }
 

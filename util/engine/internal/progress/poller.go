@@ -40,9 +40,12 @@ type epoll struct {
 	events               []unix.EpollEvent
 	alarm                time.Duration // when timerFD fires, or 0
 
-	// file puts fd under Go's own poller. It is made at the first sleep, since
-	// from then on every event also wakes a thread of the runtime.
-	file     *os.File
+	// An event that Go's own poller can see wakes a thread of the runtime, even if nobody
+	// sleeps. So that poller watches a second set, which holds fd only while it is wanted.
+	outerFD int
+	heeded  int // polls with events for which the outer set still has fd
+
+	file     *os.File // of outerFD, from the first sleep on
 	raw      syscall.RawConn
 	lastLook func() bool        // of the present Park, until it is called
 	onRead   func(uintptr) bool // p.read, made once
@@ -52,7 +55,7 @@ type epoll struct {
 }
 
 func newEpoll() (_ Poller, err error) {
-	p := &epoll{eventFD: -1, timerFD: -1, watchers: map[int32]func(uint32){}}
+	p := &epoll{eventFD: -1, timerFD: -1, outerFD: -1, watchers: map[int32]func(uint32){}}
 	p.onRead = p.read
 	if p.fd, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return nil, os.NewSyscallError("epoll_create1", err)
@@ -62,6 +65,12 @@ func newEpoll() (_ Poller, err error) {
 			p.Close()
 		}
 	}()
+	if p.outerFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return nil, os.NewSyscallError("epoll_create1", err)
+	}
+	if errno := sys.EpollCtl(p.outerFD, unix.EPOLL_CTL_ADD, p.fd, 0); errno != 0 {
+		return nil, os.NewSyscallError("epoll_ctl", errno)
+	}
 	if p.eventFD, err = newEventFD(); err != nil {
 		return nil, err
 	}
@@ -84,8 +93,9 @@ func (p *epoll) Close() {
 	if p.file != nil {
 		_ = p.file.Close()
 	} else {
-		sys.Close(p.fd)
+		sys.Close(p.outerFD)
 	}
+	sys.Close(p.fd)
 	sys.Close(p.eventFD)
 	sys.Close(p.timerFD)
 }
@@ -120,7 +130,19 @@ func (p *epoll) Poll() bool {
 			ready(e.Events)
 		}
 	}
+	if n > 0 && p.heeded > 0 {
+		if p.heeded--; p.heeded == 0 {
+			p.heed(0)
+		}
+	}
 	return n > 0
+}
+
+// heededPolls keeps a caller that often sleeps from changing the outer set each time.
+const heededPolls = 8
+
+func (p *epoll) heed(events uint32) {
+	_ = sys.EpollCtl(p.outerFD, unix.EPOLL_CTL_MOD, p.fd, events) // it is in the set
 }
 
 func (p *epoll) Pending() bool { return sys.Readable(p.fd) }
@@ -144,6 +166,10 @@ func (p *epoll) Park(ctx context.Context, lastLook func() bool) error {
 	if err := p.joinRuntime(); err != nil {
 		return err
 	}
+	if p.heeded == 0 {
+		p.heed(unix.EPOLLIN)
+	}
+	p.heeded = heededPolls
 	// The registration outlives the wait, so that reusing a context is free.
 	if done := ctx.Done(); done != nil && done != p.ctxDone && ctx.Err() == nil {
 		p.forgetContext()
@@ -174,10 +200,10 @@ func (p *epoll) joinRuntime() error {
 		return nil
 	}
 	if p.file == nil {
-		if err := unix.SetNonblock(p.fd, true); err != nil {
+		if err := unix.SetNonblock(p.outerFD, true); err != nil {
 			return os.NewSyscallError("fcntl", err)
 		}
-		p.file = os.NewFile(uintptr(p.fd), "weft-epoll")
+		p.file = os.NewFile(uintptr(p.outerFD), "weft-epoll")
 	}
 	err := p.file.SetReadDeadline(time.Time{})
 	if err == nil {

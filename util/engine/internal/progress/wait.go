@@ -228,8 +228,9 @@ func (l *Loop) yield(spell *Spell, now time.Duration) {
 	l.waiting.idle.Yielded(spell, now, after)
 }
 
-// Crowded reports whether this thread has lately had to share its processor.
-func (l *Loop) Crowded() bool { return l.waiting.idle.crowded > 0 }
+// Crowded reports whether Go has one thread, which has lately had to share its processor.
+// Where there are more, they are as likely to be the cause as other processes are.
+func (l *Loop) Crowded() bool { return l.waiting.idle.crowded > 0 && l.oneThread }
 
 // park sleeps on the poller until a descriptor is ready, WakePoller, or the end of ctx.
 func (l *Loop) park(ctx context.Context, w *waiter) error {
