@@ -75,7 +75,9 @@ func (g *Group) mayBegin(op *operation) bool {
 	if due {
 		g.show()
 	}
-	g.compare()
+	if len(l.theirs) > 0 {
+		g.compare()
+	}
 	return true
 }
 
@@ -169,11 +171,10 @@ func (g *Group) handleLedger(c *fabric.Completion, rank int) {
 
 // agreed notes that all members are known to agree up to a ticket.
 func (l *ledger) agreed(ticket uint64) {
-	if ticket > l.checked {
+	if len(l.theirs) > 0 && ticket > l.checked {
 		l.theirs = slices.Delete(l.theirs, 0, int(min(uint64(len(l.theirs)), ticket-l.checked)))
-		l.checked = ticket
 	}
-	l.shown = max(l.shown, ticket)
+	l.checked, l.shown = max(l.checked, ticket), max(l.shown, ticket)
 }
 
 // add takes the previous rank's signatures. No member can be further ahead than all the
@@ -197,7 +198,7 @@ func (l *ledger) add(b []byte, members int) {
 
 func (g *Group) compare() {
 	l := g.ledger
-	if len(l.theirs) == 0 || l.begun-l.checked > uint64(len(l.own)) {
+	if l.begun-l.checked > uint64(len(l.own)) {
 		return
 	}
 	n := min(len(l.theirs), int(l.begun-l.checked))

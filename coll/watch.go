@@ -37,11 +37,7 @@ func (g *Group) watchBarrier() {
 // may disagree.
 func (g *Group) waitBriefly() {
 	g.brief.checks.Store(0)
-	wait := g.sleep
-	if g.posted {
-		wait = g.awaitRound
-	}
-	if wait(&g.brief) == nil {
+	if g.posted && g.awaitRound(&g.brief) == nil || !g.posted && g.sleep(&g.brief) == nil {
 		return
 	}
 	if g.offload.running {

@@ -52,6 +52,10 @@ type Mux struct {
 	closer   waiter
 }
 
+// linkWindow is the credit of an endpoint that a mux opens. With the default, a connection
+// could have only half of its own window on the way.
+const linkWindow = 1 << 20
+
 // A remote is a peer that has connections, or that was dialed.
 type remote struct {
 	peer     fabric.Peer
@@ -99,7 +103,7 @@ func open(address string, cfg Config) (m *Mux, err error) {
 			err = errors.Join(err, domain.Close())
 		}
 	}()
-	ec := fabric.EndpointConfig{Listen: address}
+	ec := fabric.EndpointConfig{Listen: address, Window: linkWindow}
 	if address != "" {
 		ec.Key = cfg.Key
 	}

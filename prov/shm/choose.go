@@ -23,9 +23,10 @@ const (
 	maxLaps = 16
 )
 
-// wayFor returns the way for a message of n bytes that could go either way.
+// wayFor returns the way for a message of n bytes that could go either way. Processes that
+// take turns on a processor have no pipeline.
 func (l *link) wayFor(n int) int {
-	if n > maxLaps*l.geometry.data {
+	if n > maxLaps*l.geometry.data || l.port.host.Crowded() {
 		return byPull
 	}
 	return l.chooser.start(n, l.port.now)

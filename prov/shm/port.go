@@ -13,9 +13,10 @@ import (
 // one of the rest, so that idle peers cost nothing and need no system call to be
 // heard.
 const (
-	coolAfter  = 1 << 14 // looks at hot links, with no traffic on this one
-	coldStride = 16      // polls between two looks at a cold link, beside one hot link
-	coldBatch  = 4       // looks in each poll otherwise
+	coolAfter    = 1 << 14 // looks at hot links, with no traffic on this one
+	coldStride   = 16      // polls between two looks at a cold link, beside one hot link
+	coldBatch    = 4       // looks in each poll otherwise
+	crowdedLooks = 64      // and at all of up to so many, if a poll that misses one costs a turn on the processor
 )
 
 type port struct {
@@ -86,7 +87,7 @@ func (p *port) pollAll(thorough bool) (busy bool) {
 		}
 	}
 	looks := min(coldBatch, len(p.links)-len(p.hot))
-	if thorough {
+	if thorough || len(p.links) <= crowdedLooks && p.host.Crowded() {
 		looks = len(p.links)
 	} else if len(p.hot) == 1 && p.turn%coldStride != 0 {
 		looks = 0

@@ -193,7 +193,7 @@ func (l *link) queueBatch() {
 // flushSoon has the output sent when the present call ends, unless it has been left
 // for the next poll and is still small.
 func (l *link) flushSoon() {
-	if !l.out.Deferred() || l.out.Len() >= sendbuf.ChunkSize {
+	if !l.out.Deferred() || l.out.Len() >= sendbuf.CostlyBurst {
 		l.loop.FlushSoon(&l.out.Output)
 	}
 }

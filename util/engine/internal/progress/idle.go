@@ -13,8 +13,9 @@ const (
 	crowdedYields = 200                  // before a sleep; time says little while others run
 	lookEvery     = 16                   // of those yields
 
-	hoggedYield = 2 * time.Millisecond  // a yield this long went to a thread that does not yield in turn
-	hoggedFor   = 50 * time.Millisecond // so for this long, sleep at once: waking preempts it
+	hoggedYield  = 2 * time.Millisecond  // a yield this long went to a thread that does not yield in turn
+	hoggedFor    = 50 * time.Millisecond // so for this long, sleep at once: waking preempts it
+	hoggedSleeps = 128                   // or for so many sleeps, and twice as many each time that it is still there
 
 	sharedFor   = 16 // looks in a row that find no other goroutine, before they are made later
 	longSleep   = 4  // times Spin: no spinning would have spared such a sleep
@@ -31,6 +32,9 @@ type Idle struct {
 	shared      int // see sharedFor
 	longSleeps  int
 	hoggedUntil time.Duration
+	hoggedLeft  int // sleeps
+	hoggedAgain int // doublings of hoggedSleeps
+	goodYields  int // in a row
 }
 
 // A Spell is a run of polls that found nothing. The zero value starts one.
@@ -83,7 +87,7 @@ func (p *Idle) choose(s *Spell, now time.Duration) Step {
 		}
 	}
 	switch {
-	case p.Spin < 0 || p.longSleeps >= futileAfter || now < p.hoggedUntil:
+	case p.Spin < 0 || p.longSleeps >= futileAfter || now < p.hoggedUntil && p.hoggedLeft > 0:
 		return Sleep
 	case now >= s.lookAt && (p.crowded == 0 || p.shared > 0 || s.yields%lookEvery == lookEvery-1):
 		return LookAround
@@ -105,9 +109,16 @@ func (p *Idle) Yielded(s *Spell, from, to time.Duration) {
 	if to-from > crowdedYield {
 		p.crowded = crowdedFor
 	}
-	if to-from > hoggedYield {
-		p.hoggedUntil = to + hoggedFor
+	if to-from <= hoggedYield {
+		if p.goodYields++; p.goodYields == hoggedSleeps {
+			p.hoggedAgain = 0
+		}
+		return
 	}
+	if from < p.hoggedUntil {
+		p.hoggedAgain = min(p.hoggedAgain+1, 10)
+	}
+	p.hoggedUntil, p.hoggedLeft, p.goodYields = to+hoggedFor, hoggedSleeps<<p.hoggedAgain, 0
 }
 
 // Looked learns from a LookAround, and reports whether recent ones have found others.
@@ -122,6 +133,7 @@ func (p *Idle) Looked(s *Spell, now time.Duration, othersWait bool) (often bool)
 
 // Slept learns from how long a Sleep took.
 func (p *Idle) Slept(d time.Duration) {
+	p.hoggedLeft = max(p.hoggedLeft-1, 0)
 	p.longSleeps++
 	if d < longSleep*p.Spin {
 		p.longSleeps = 0

@@ -5,6 +5,9 @@ import "time"
 const (
 	burstGap    = 20 * time.Microsecond // sends further apart are not a burst
 	memoryBurst = 880                   // bytes that are enough, where a send is cheap
+
+	// CostlyBurst is enough anywhere.
+	CostlyBurst = 128 << 10
 )
 
 // A Burst tells which sends on one link should leave together.
@@ -26,7 +29,7 @@ type Burst struct {
 func NewBurst(costly bool, now func() time.Duration) Burst {
 	b := Burst{enough: memoryBurst, costly: costly, now: now, sentAt: -burstGap}
 	if costly {
-		b.enough = ChunkSize
+		b.enough = CostlyBurst
 	}
 	return b
 }
