@@ -18,6 +18,10 @@ const (
 	trialEvery  = 128 // spells between two trials of the slower way
 	trialLength = 2   // the first spell after a change has cold caches
 
+	// A pull takes the lines of the sender's buffer from its cache. The sender pays for that
+	// when it fills the buffer again, where the receiver cannot time it.
+	pullWeight = 1.5
+
 	// While the processes compute, the ring moves one lap in each of the scheduler's
 	// time slices. A pull needs nothing of the sender, and goes on for the whole slice.
 	maxLaps = 16
@@ -64,7 +68,7 @@ func (c *chooser) start(n int, now func() time.Duration) int {
 // next starts with each way in turn, since one that was never timed costs 0.
 func (c *sizeClass) next() int {
 	way := byPull
-	if c.costOf(byRing) < c.costOf(byPull) {
+	if c.costOf(byRing) < pullWeight*c.costOf(byPull) {
 		way = byRing
 	}
 	if c.spells++; c.spells%trialEvery >= trialEvery-trialLength {

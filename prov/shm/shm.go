@@ -23,6 +23,9 @@ func Provider() fabric.Provider { return engine.NewProvider("shm", 5, Transport(
 // Transport returns its transport, for a provider that has several.
 func Transport() engine.Transport { return transport{} }
 
+// awaitedLimit is the size up to which the ring is quicker than an announcement and a pull.
+const awaitedLimit = 128 << 10
+
 type (
 	transport struct{}
 	device    struct{}
@@ -38,7 +41,7 @@ func (transport) Probe(fabric.DomainConfig) (engine.Traits, error) {
 	sys.Close(fd)
 	return engine.Traits{
 		Devices: []fabric.Device{{Name: "memory", Addresses: []string{"127.0.0.1"}, Detail: "shared memory, on this host alone"}},
-		Batch:   256 << 10,
+		Batch:   256 << 10, AwaitedLimit: awaitedLimit,
 	}, nil
 }
 

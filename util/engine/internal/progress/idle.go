@@ -8,10 +8,11 @@ const (
 	yieldAfter = 8 * time.Microsecond // of spinning, before other threads get a turn
 	lookAfter  = 2 * time.Microsecond // and before a look for goroutines that want this thread
 
-	crowdedYield  = 2 * time.Microsecond // a longer yield means that another thread ran
-	crowdedFor    = 64                   // quick yields in a row that show it to be over
-	crowdedYields = 200                  // before a sleep; time says little while others run
-	lookEvery     = 16                   // of those yields
+	crowdedYield  = 2 * time.Microsecond  // a longer yield means that another thread ran
+	crowdedFor    = 64                    // quick yields in a row that show it to be over
+	crowdedTime   = 10 * time.Millisecond // for which it is believed with no more yields
+	crowdedYields = 200                   // before a sleep; time says little while others run
+	lookEvery     = 16                    // of those yields
 
 	hoggedYield  = 2 * time.Millisecond  // a yield this long went to a thread that does not yield in turn
 	hoggedFor    = 50 * time.Millisecond // so for this long, sleep at once: waking preempts it
@@ -29,6 +30,7 @@ type Idle struct {
 
 	slowness    int // halvings of spinStride
 	crowded     int // see crowdedFor
+	crowdedAt   time.Duration
 	shared      int // see sharedFor
 	longSleeps  int
 	hoggedUntil time.Duration
@@ -107,7 +109,7 @@ func (p *Idle) Yielded(s *Spell, from, to time.Duration) {
 	s.yields++
 	p.crowded = max(p.crowded-1, 0)
 	if to-from > crowdedYield {
-		p.crowded = crowdedFor
+		p.crowded, p.crowdedAt = crowdedFor, to
 	}
 	if to-from <= hoggedYield {
 		if p.goodYields++; p.goodYields == hoggedSleeps {
@@ -120,6 +122,9 @@ func (p *Idle) Yielded(s *Spell, from, to time.Duration) {
 	}
 	p.hoggedUntil, p.hoggedLeft, p.goodYields = to+hoggedFor, hoggedSleeps<<p.hoggedAgain, 0
 }
+
+// Crowded reports whether recent yields have let other threads run.
+func (p *Idle) Crowded(now time.Duration) bool { return p.crowded > 0 && now-p.crowdedAt < crowdedTime }
 
 // Looked learns from a LookAround, and reports whether recent ones have found others.
 func (p *Idle) Looked(s *Spell, now time.Duration, othersWait bool) (often bool) {

@@ -230,7 +230,7 @@ func (l *Loop) yield(spell *Spell, now time.Duration) {
 
 // Crowded reports whether Go has one thread, which has lately had to share its processor.
 // Where there are more, they are as likely to be the cause as other processes are.
-func (l *Loop) Crowded() bool { return l.waiting.idle.crowded > 0 && l.oneThread }
+func (l *Loop) Crowded() bool { return l.oneThread && l.waiting.idle.Crowded(l.clockRead) }
 
 // park sleeps on the poller until a descriptor is ready, WakePoller, or the end of ctx.
 func (l *Loop) park(ctx context.Context, w *waiter) error {
