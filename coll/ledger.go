@@ -94,8 +94,7 @@ func (g *Group) show() {
 
 func (g *Group) sendLedger(rank int, tag, ticket uint64, payload []byte) {
 	if to := &g.members[rank]; to.lost == nil {
-		// With Report it leaves at once, where a plain inject might wait for a burst.
-		op := fabric.SendOp{To: to.peer, Tag: tag | uint64(g.id), Data: ticket, Flags: fabric.Inject | fabric.Report}
+		op := fabric.SendOp{To: to.peer, Tag: tag | uint64(g.id), Data: ticket, Flags: fabric.Inject}
 		if errors.Is(g.control.Send(payload, op), fabric.ErrAgain) {
 			g.sendWhenThereIsRoom(payload, op)
 		}
@@ -139,11 +138,11 @@ func (g *Group) remind() {
 
 // closeLedger shows all, and asks for what Close will wait for.
 func (g *Group) closeLedger() {
-	if l := g.ledger; l != nil && !g.revoked(l.begun) {
+	if l := g.ledger; l != nil {
 		if l.shown < l.begun {
 			g.show()
 		}
-		if !l.rootsChecked() {
+		if g.unchecked() {
 			g.remind()
 		}
 	}
@@ -218,7 +217,7 @@ func (g *Group) previous() int { return (g.rank + g.Size() - 1) % g.Size() }
 // unchecked reports whether a collective that may have succeeded still awaits its check.
 func (g *Group) unchecked() bool {
 	if l := g.ledger; l != nil {
-		return !l.rootsChecked() && !g.revoked(l.checked+1)
+		return !l.rootsChecked() && g.revocation.err == nil
 	}
 	return len(g.openings.unchecked) > 0
 }

@@ -239,12 +239,12 @@ func TestStoppedPeerIsOnlySlow(t *testing.T) {
 // More is written than the endpoint has credit for, so it cannot all leave.
 func TestCloseGoesOnAfterLinger(t *testing.T) {
 	eachProvider(t, func(t *testing.T, cfg stream.Config) {
-		cfg.Linger = 50 * time.Millisecond
-		conn, cmd := startChild(t, "hear farewell", cfg)
+		cfg.Linger, cfg.Window = 50*time.Millisecond, floodSize
+		conn, cmd := startChild(t, "hear flood", cfg)
 		require.NoError(t, cmd.Process.Signal(syscall.SIGSTOP))
 		_, err := syscall.Wait4(cmd.Process.Pid, nil, syscall.WUNTRACED, nil)
 		require.NoError(t, err)
-		_, err = conn.Write(pattern(1, farewellSize))
+		_, err = conn.Write(pattern(1, floodSize))
 		require.NoError(t, err)
 		requireNetError(t, conn.Close(), "close", os.ErrDeadlineExceeded, true)
 		require.NoError(t, cmd.Process.Signal(syscall.SIGCONT))

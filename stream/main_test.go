@@ -162,7 +162,10 @@ func startChildWith(t testing.TB, role string, cfg stream.Config, dial func(cont
 	return conn, cmd
 }
 
-const farewellSize = 400 << 10
+const (
+	farewellSize = 400 << 10
+	floodSize    = 3 << 20 // more than a link has credit for
+)
 
 func child(role, provider string) error {
 	go func() { // ends with the parent
@@ -174,7 +177,11 @@ func child(role, provider string) error {
 	if provider == "tcp" {
 		l, err = net.Listen("tcp", loopback)
 	} else {
-		l, err = stream.Listen(loopback, config(provider))
+		cfg := config(provider)
+		if role == "hear flood" {
+			cfg.Window = floodSize
+		}
+		l, err = stream.Listen(loopback, cfg)
 	}
 	if err != nil {
 		return err
@@ -187,9 +194,9 @@ func child(role, provider string) error {
 	switch role {
 	case "sink":
 		return sink(conn)
-	case "hear farewell":
+	case "hear flood":
 		got, err := io.ReadAll(conn)
-		if err == nil && !bytes.Equal(got, pattern(1, farewellSize)) {
+		if err == nil && !bytes.Equal(got, pattern(1, floodSize)) {
 			err = errors.New("the bytes differ")
 		}
 		return err

@@ -42,7 +42,7 @@ type Idle struct {
 // A Spell is a run of polls that found nothing. The zero value starts one.
 type Spell struct {
 	polls, yields          int
-	timed                  bool
+	timed, looked          bool // the second: the last step was LookAround
 	since, yielded, lookAt time.Duration
 	read                   time.Duration // the clock, if only polls have come since
 }
@@ -74,10 +74,7 @@ func (p *Idle) Next(s *Spell, now time.Duration) Step {
 		p.slowness--
 	}
 	step := p.choose(s, now)
-	s.read = 0
-	if step == PollAgain {
-		s.read = now
-	}
+	s.read, s.looked = now, step == LookAround
 	return step
 }
 
@@ -91,7 +88,7 @@ func (p *Idle) choose(s *Spell, now time.Duration) Step {
 	switch {
 	case p.Spin < 0 || p.longSleeps >= futileAfter || now < p.hoggedUntil && p.hoggedLeft > 0:
 		return Sleep
-	case now >= s.lookAt && (p.crowded == 0 || p.shared > 0 || s.yields%lookEvery == lookEvery-1):
+	case now >= s.lookAt && !s.looked && (p.crowded == 0 || p.shared > 0 || s.yields%lookEvery == lookEvery-1):
 		return LookAround
 	case p.crowded > 0 && s.yields < crowdedYields:
 		return YieldThread
@@ -105,7 +102,7 @@ func (p *Idle) choose(s *Spell, now time.Duration) Step {
 
 // Yielded learns from how long a YieldThread took.
 func (p *Idle) Yielded(s *Spell, from, to time.Duration) {
-	s.yielded = to
+	s.yielded, s.read = to, to
 	s.yields++
 	p.crowded = max(p.crowded-1, 0)
 	if to-from > crowdedYield {
@@ -131,7 +128,7 @@ func (p *Idle) Looked(s *Spell, now time.Duration, othersWait bool) (often bool)
 	s.lookAt = now + yieldAfter
 	p.shared = max(p.shared-1, 0)
 	if othersWait {
-		p.shared = sharedFor
+		p.shared, s.read = sharedFor, 0
 	}
 	return p.shared > 0
 }

@@ -12,6 +12,7 @@ const us = time.Microsecond
 // An idler follows a policy through one spell, in a world that the test describes.
 type idler struct {
 	yieldTakes time.Duration
+	pollTakes  time.Duration // beyond 50 ns
 	othersWait bool
 
 	took                 time.Duration
@@ -22,7 +23,7 @@ func (w idler) spell(p *Idle, start time.Duration) idler {
 	var s Spell
 	for {
 		w.polls++
-		w.took += 50
+		w.took += 50 + w.pollTakes
 		if !p.Due(&s) {
 			continue
 		}
@@ -97,4 +98,24 @@ func TestSpinningStopsWhileItSparesNoSleep(t *testing.T) {
 	require.Equal(t, 1, idler{}.spell(p, time.Second).polls)
 	p.Slept(30 * us)
 	require.Greater(t, idler{}.spell(p, time.Second).took, 40*us)
+}
+
+func TestAWaitWhosePollsAreSlowStillFindsOutThatItIsCrowded(t *testing.T) {
+	p := &Idle{Spin: 50 * us}
+	for range 3 {
+		idler{pollTakes: 2 * us, yieldTakes: 30 * us}.spell(p, time.Second)
+	}
+	require.True(t, p.Crowded(time.Second))
+	require.False(t, p.Crowded(2*time.Second), "a caller that only polls never yields again")
+}
+
+func TestABusyThreadThatHasGoneIsSoonForgotten(t *testing.T) {
+	p := &Idle{Spin: 50 * us}
+	sleepsBeforeAYield := func() (n int) {
+		for ; (idler{yieldTakes: 2 * hoggedYield}).spell(p, time.Second).yields == 0; n++ {
+			p.Slept(10 * us)
+		}
+		return n
+	}
+	require.Equal(t, []int{0, hoggedSleeps, 2 * hoggedSleeps}, []int{sleepsBeforeAYield(), sleepsBeforeAYield(), sleepsBeforeAYield()})
 }

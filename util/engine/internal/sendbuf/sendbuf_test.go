@@ -213,7 +213,7 @@ func TestBurst(t *testing.T) {
 	require.False(t, costly.Follows(2), "a poll ends a burst")
 	now++
 	require.False(t, costly.Follows(1), "so does a pause")
-	require.True(t, costly.Costly() && costly.Enough(ChunkSize) && !costly.Enough(ChunkSize-1))
+	require.True(t, costly.Costly() && costly.Enough(CostlyBurst) && !costly.Enough(CostlyBurst-1))
 
 	cheap := NewBurst(false, clock)
 	reads = 0
