@@ -30,8 +30,8 @@ type EndpointConfig struct {
 	RecvQueue int
 	// EagerLimit is the size of the largest message that is sent before a
 	// receive asks for it. Half of the peer's Window also bounds it. Default 16 KiB.
-	// With the default, a larger message over TCP goes early too if there is credit for
-	// it: up to 64 KiB, or 128 KiB while such messages find their receives posted.
+	// With the default, a larger message goes early too if there is credit for it: up to
+	// 64 KiB over TCP, and 128 KiB there or over shm while such messages find their receives posted.
 	EagerLimit int
 	// Window is the credit, in bytes, that each peer has on each channel for
 	// such messages. Transports size their buffers from it. Default 256 KiB,

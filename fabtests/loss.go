@@ -103,6 +103,9 @@ func killedStopped(r *rank) {
 	if r.greet(); r.id == 1 {
 		r.awaitDeath()
 	}
+	if info, _ := r.ep.PeerInfo(r.other); info.Path == "verbs" {
+		r.skip("an RDMA device acknowledges for a stopped process, and cannot tell what that had read when it died")
+	}
 	r.freeze(1)
 	r.give(r.other, 1, 8)
 	r.kill(1)
