@@ -25,6 +25,10 @@ import (
 // launcherWait bounds a call, after Join, to a launcher that does not answer.
 const launcherWait = 10 * time.Second
 
+// spin is the default of CQ.Spin. A rank that waits for another's large message or short
+// computing has no other use for its processor, and a sleep would add its wake-up to each step.
+const spin = time.Millisecond
+
 // defaultEagerLimit is that of [fabric.EndpointConfig].
 const defaultEagerLimit = 16 << 10
 
@@ -37,7 +41,7 @@ type Config struct {
 	Domain fabric.DomainConfig
 	// CQ sets progress and locking. A program that makes all its calls from one
 	// goroutine is fastest with ManualProgress and SingleGoroutine; its messages
-	// then move only while it is in a call.
+	// then move only while it is in a call. Spin is 1 ms by default.
 	CQ fabric.CQConfig
 	// Endpoint sets the sizes of queues. Join fills in CQ and Addresses, and
 	// turns ReportLoss off.
@@ -139,6 +143,7 @@ func (j *job) open(cfg Config) error {
 		return err
 	}
 	j.domain = domain
+	cfg.CQ.Spin = cmp.Or(cfg.CQ.Spin, spin)
 	if cfg.Endpoint.CQ, err = domain.OpenCQ(cfg.CQ); err != nil {
 		return err
 	}

@@ -92,7 +92,7 @@ func (p *Idle) choose(s *Spell, now time.Duration) Step {
 		return LookAround
 	case p.crowded > 0 && s.yields < crowdedYields:
 		return YieldThread
-	case now-s.since >= p.Spin:
+	case p.crowded > 0 || now-s.since >= p.Spin:
 		return Sleep
 	case now-s.yielded >= yieldAfter:
 		return YieldThread
@@ -121,7 +121,9 @@ func (p *Idle) Yielded(s *Spell, from, to time.Duration) {
 }
 
 // Crowded reports whether recent yields have let other threads run.
-func (p *Idle) Crowded(now time.Duration) bool { return p.crowded > 0 && now-p.crowdedAt < crowdedTime }
+func (p *Idle) Crowded(now time.Duration) bool {
+	return p.crowded > 0 && now < max(p.crowdedAt+crowdedTime, p.hoggedUntil)
+}
 
 // Looked learns from a LookAround, and reports whether recent ones have found others.
 func (p *Idle) Looked(s *Spell, now time.Duration, othersWait bool) (often bool) {
