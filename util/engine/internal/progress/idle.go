@@ -14,9 +14,13 @@ const (
 	crowdedYields = 200                   // before a sleep; time says little while others run
 	lookEvery     = 16                    // of those yields
 
-	hoggedYield  = 2 * time.Millisecond  // a yield this long went to a thread that does not yield in turn
-	hoggedFor    = 50 * time.Millisecond // so for this long, sleep at once: waking preempts it
-	hoggedSleeps = 128                   // or for so many sleeps, and twice as many each time that it is still there
+	// A yield this long went to a thread that does not yield in turn. After a few, with no
+	// long run of quick ones between, a wait sleeps at once: waking preempts that thread.
+	hoggedYield   = 2 * time.Millisecond
+	hoggedAfter   = 4
+	unhoggedAfter = 32
+	hoggedFor     = 50 * time.Millisecond
+	hoggedSleeps  = 128 // end it sooner; twice as many each time that the thread is still there
 
 	sharedFor   = 16 // looks in a row that find no other goroutine, before they are made later
 	longSleep   = 4  // times Spin: no spinning would have spared such a sleep
@@ -36,6 +40,7 @@ type Idle struct {
 	hoggedUntil time.Duration
 	hoggedLeft  int // sleeps
 	hoggedAgain int // doublings of hoggedSleeps
+	longYields  int
 	goodYields  int // in a row
 }
 
@@ -109,15 +114,19 @@ func (p *Idle) Yielded(s *Spell, from, to time.Duration) {
 		p.crowded, p.crowdedAt = crowdedFor, to
 	}
 	if to-from <= hoggedYield {
-		if p.goodYields++; p.goodYields == hoggedSleeps {
-			p.hoggedAgain = 0
+		if p.goodYields++; p.goodYields == unhoggedAfter {
+			p.longYields, p.hoggedAgain = 0, 0
 		}
+		return
+	}
+	p.goodYields = 0
+	if p.longYields++; p.longYields < hoggedAfter {
 		return
 	}
 	if from < p.hoggedUntil {
 		p.hoggedAgain = min(p.hoggedAgain+1, 10)
 	}
-	p.hoggedUntil, p.hoggedLeft, p.goodYields = to+hoggedFor, hoggedSleeps<<p.hoggedAgain, 0
+	p.hoggedUntil, p.hoggedLeft = to+hoggedFor, hoggedSleeps<<p.hoggedAgain
 }
 
 // Crowded reports whether recent yields have let other threads run.

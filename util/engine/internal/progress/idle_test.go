@@ -66,7 +66,7 @@ func TestACrowdedWaitCountsYieldsAndNotTime(t *testing.T) {
 
 func TestBesideABusyThreadAWaitSleepsAtOnce(t *testing.T) {
 	p := &Idle{Spin: 50 * us}
-	require.Equal(t, 1, idler{yieldTakes: 2 * hoggedYield}.spell(p, time.Second).yields)
+	require.Equal(t, hoggedAfter, idler{yieldTakes: 2 * hoggedYield}.spell(p, time.Second).yields)
 	require.Zero(t, idler{}.spell(p, time.Second+hoggedFor/2).yields)
 	require.Positive(t, idler{}.spell(p, time.Second+2*hoggedFor).yields)
 }
