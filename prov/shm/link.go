@@ -100,10 +100,10 @@ func (l *link) Send(pieces [][]byte) int {
 		}
 	}
 	if total > inlineSize {
-		if total <= pageSize {
+		if total <= pageSize && l.written > 0 {
 			// A burst's next piece is being gathered meanwhile.
 			r.warmSlot()
-			r.warm(total)
+			r.askFor(total)
 		}
 		l.written += total
 		l.need()

@@ -192,11 +192,19 @@ func (r *ring) write(src *source) (int, error) {
 	return len(head) + data, nil
 }
 
-// warm takes ownership of the lines that the next n bytes will go to.
+// warm takes ownership of the lines that the next n bytes will go to, by writing to them.
 // Done while idle, it leaves a message only the reader's cache misses.
-func (r *ring) warm(n int) { prefetchToWrite(r.room(n)) }
+func (r *ring) warm(n int) {
+	area := r.room(n)
+	for i := 0; i < len(area); i += lineSize {
+		area[i] = 0
+	}
+}
 
-// warmSlot does that for the next slot. The peer is watching it and will soon take it
+// askFor only asks for those lines, so it holds nothing up. A processor may drop the request.
+func (r *ring) askFor(n int) { prefetchToWrite(r.room(n)) }
+
+// warmSlot is askFor for the next slot. The peer is watching it and will soon take it
 // back, so it is for when the peer is busy, or awaits an answer that is about to leave.
 func (r *ring) warmSlot() { prefetchToWrite(r.slot().inline[:1]) }
 

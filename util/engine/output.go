@@ -210,6 +210,9 @@ func (l *link) followsClosely() bool {
 	return (l.out.burst.Follows(l.loop.Polls()) || l.loop.OthersWoken()) && l.loop.MayDefer()
 }
 
+// mayFollow is false for most sends that followsClosely is, and needs no call.
+func (l *link) mayFollow() bool { return l.out.burst.NoPollSince(l.loop.Polls()) || l.loop.OthersWoken() }
+
 // Flush hands the output to the transport.
 func (l *link) Flush() {
 	out := &l.out

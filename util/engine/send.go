@@ -94,7 +94,7 @@ func (f *flow) trySend(ch *channel, buf []byte, s *fabric.SendOp) bool {
 			l.Flush()
 		}
 		return true
-	case len(buf) <= gatherSize && (out.Deferred() || l.followsClosely()):
+	case len(buf) <= gatherSize && (out.Deferred() || l.mayFollow() && l.followsClosely()):
 		l.prepareBurst(size)
 		return f.trySend(ch, buf, s)
 	default:

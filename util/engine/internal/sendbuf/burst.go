@@ -51,6 +51,9 @@ func (b *Burst) Sent(poll uint64) {
 // Follows reports whether a send now would follow the last one closely.
 func (b *Burst) Follows(poll uint64) bool { return b.poll == poll && b.soon() }
 
+// NoPollSince is the first half of Follows.
+func (b *Burst) NoPollSince(poll uint64) bool { return b.poll == poll }
+
 func (b *Burst) soon() bool {
 	now, last := b.now(), b.sentAt
 	if !b.costly { // where a lone send has no time to read the clock, the second does
