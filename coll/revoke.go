@@ -98,7 +98,8 @@ func (g *Group) fail(from uint64, cause error) {
 // relay obeys a notice and passes it to a few members, in case its sender dies
 // before it has told them all.
 func (g *Group) relay(from uint64, cause *revokedError) {
-	if g.revocation.err == nil && from <= g.ended && errors.Is(cause, ErrMismatch) {
+	// A call of Revoke names no collective, whatever its cause.
+	if g.revocation.err == nil && 0 < from && from <= g.ended && errors.Is(cause, ErrMismatch) {
 		g.revocation.unreported = true // the neighbour has found it first
 	}
 	// The count keeps a member that never stops from filling memory with notices.

@@ -56,7 +56,9 @@ func (ep *endpoint) close() (first bool, err error) {
 	}
 	loop.Lock()
 	errs = append(errs, ep.finishClose())
-	errs = append(errs, ep.closure.err)
+	if ep.closure.err != nil {
+		errs = append(errs, fmt.Errorf("not all was delivered: %w", ep.closure.err))
+	}
 	ep.registering.Unlock()
 	loop.FinishHandlers()
 	loop.Unlock()
@@ -156,7 +158,7 @@ func (ep *endpoint) linger(done func() bool) {
 // undelivered notes a failure for Close to return.
 func (ep *endpoint) undelivered(err error) {
 	if ep.closing && ep.closure.err == nil {
-		ep.closure.err = fmt.Errorf("not all was delivered: %w", err)
+		ep.closure.err = err
 	}
 }
 
