@@ -53,9 +53,9 @@ func TestCrowdingLeavesTheBitsAlone(t *testing.T) {
 	}
 }
 
-// plannedSends counts the messages of a collective, on all members.
-func plannedSends(t *testing.T, s setup, size int, k kind) (sends int) {
-	nodes := s.open(t, size)
+// plannedSends counts the messages of a collective, on all of eight members.
+func plannedSends(t *testing.T, s setup, k kind) (sends int) {
+	nodes := s.open(t, 8)
 	must(t, nodes, func(n *node) error { return errors.Join(n.try(k, 1, 0, false), n.try(k, 1, 0, false)) })
 	for _, n := range nodes {
 		for _, step := range n.spare[len(n.spare)-1].plan.steps {
@@ -69,11 +69,11 @@ func plannedSends(t *testing.T, s setup, size int, k kind) (sends int) {
 
 func TestRevision2SendsFewerMessages(t *testing.T) {
 	s := setup{provider: "sockets"}
-	require.Equal(t, 15, plannedSends(t, s, 8, broadcast))
-	require.Equal(t, 7, plannedSends(t, s.revised(1), 8, broadcast))
+	require.Equal(t, 15, plannedSends(t, s, broadcast))
+	require.Equal(t, 7, plannedSends(t, s.revised(1), broadcast))
 	for _, k := range []kind{barrier, allreduce, allgather} {
-		require.Equal(t, 24, plannedSends(t, s.revised(1), 8, k), k)
-		require.Equal(t, 14, plannedSends(t, s.revised(4), 8, k), k)
+		require.Equal(t, 24, plannedSends(t, s.revised(1), k), k)
+		require.Equal(t, 14, plannedSends(t, s.revised(4), k), k)
 	}
 }
 

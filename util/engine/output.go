@@ -211,7 +211,9 @@ func (l *link) followsClosely() bool {
 }
 
 // mayFollow is false for most sends that followsClosely is, and needs no call.
-func (l *link) mayFollow() bool { return l.out.burst.NoPollSince(l.loop.Polls()) || l.loop.OthersWoken() }
+func (l *link) mayFollow() bool {
+	return l.out.burst.NoPollSince(l.loop.Polls()) || l.loop.OthersWoken()
+}
 
 // Flush hands the output to the transport.
 func (l *link) Flush() {
