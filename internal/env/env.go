@@ -1,0 +1,70 @@
+// Package env is the only place where the library reads WEFT_* variables.
+package env
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"time"
+)
+
+// A Variable is the name of one.
+type Variable string
+
+// Those of package fabric.
+const (
+	Provider        Variable = "WEFT_PROVIDER"
+	Interface       Variable = "WEFT_INTERFACE"
+	Log             Variable = "WEFT_LOG"
+	PeerTimeout     Variable = "WEFT_PEER_TIMEOUT"
+	ConnectTimeout  Variable = "WEFT_CONNECT_TIMEOUT"
+	Linger          Variable = "WEFT_LINGER"
+	UnexpectedBytes Variable = "WEFT_UNEXPECTED_BYTES"
+	CacheEntries    Variable = "WEFT_CACHE_ENTRIES"
+	CacheBytes      Variable = "WEFT_CACHE_BYTES"
+)
+
+// Those of package comm.
+const (
+	ReportAfter Variable = "WEFT_REPORT_AFTER"
+	Profile     Variable = "WEFT_PROFILE"
+	ReduceOrder Variable = "WEFT_REDUCE_ORDER"
+)
+
+// Those of package pmi.
+const (
+	Rendezvous  Variable = "WEFT_RENDEZVOUS"
+	Rank        Variable = "WEFT_RANK"
+	Size        Variable = "WEFT_SIZE"
+	JobKey      Variable = "WEFT_JOB_KEY"
+	JoinTimeout Variable = "WEFT_JOIN_TIMEOUT"
+)
+
+// Text returns the value, without white space around it.
+func (v Variable) Text() string { return strings.TrimSpace(os.Getenv(string(v))) }
+
+// Fill checks a variable that is set, and stores it if the field is zero. want says what parse takes.
+func Fill[T comparable](field *T, v Variable, want string, parse func(string) (T, bool)) error {
+	text := v.Text()
+	if text == "" {
+		return nil
+	}
+	value, ok := parse(text)
+	if !ok {
+		return fmt.Errorf("%s=%q: want %s", v, text, want)
+	}
+	var zero T
+	if *field == zero {
+		*field = value
+	}
+	return nil
+}
+
+// ParseText takes any value.
+func ParseText(s string) (string, bool) { return s, true }
+
+// ParseDuration takes a time above 0.
+func ParseDuration(s string) (time.Duration, bool) {
+	d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(s, " ", "")))
+	return d, err == nil && d > 0
+}
