@@ -140,6 +140,15 @@ func (c *Client) Abort(ctx context.Context, status int) error {
 	return wrap("abort", c.send("cmd=abort exitcode="+strconv.Itoa(status)))
 }
 
+// Aborted returns a channel that is closed when another process has aborted the
+// job, and no launcher is there to end this one: the caller should exit. It is
+// never closed under a launcher that ends the processes itself.
+func (c *Client) Aborted() <-chan struct{} { return nil }
+
+// AbortStatus returns the rank that aborted the job, and the exit status that it
+// gave. They mean nothing until [Client.Aborted] is closed.
+func (c *Client) AbortStatus() (rank, status int) { return 0, 0 }
+
 // Close drops the connection without Finalize, which tells the launcher that
 // this process failed. Calls in progress end. A second Close does nothing.
 func (c *Client) Close() error {
