@@ -19,7 +19,7 @@ const (
 	MultiRecv                       // one receive buffer for many messages
 	OtherHosts                      // reaches peers on other hosts
 	DeviceAtomics                   // remote atomics, done by the target's device
-	Requests                        // [Request] and [Detach]
+	Requests                        // [Request], [Detach] and [Guarded]
 	DomainObjects                   // regions and counters of a domain, [Counter.TakeErrors] and [AddressVector.InsertContext]
 	SplitCQ                         // [EndpointConfig.RecvCQ]
 	SendOptions                     // [Report], and [WithData] on a Send

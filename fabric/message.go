@@ -62,6 +62,9 @@ const (
 	// stays until it is cancelled, and only then has a completion. A client that posts
 	// a receive before each request uses it to be rid of replies that come too late.
 	Discard
+	// Guarded keeps a Recv's buffer from a message whose Data is not that of the RecvOp. The
+	// receive takes such a message as if its buffer were empty. It needs a [Request], and excludes Detach.
+	Guarded
 )
 
 // A SendOp describes a send.
@@ -89,6 +92,7 @@ type RecvOp struct {
 	MinFree int      // see Multi
 	Claimed Ticket   // if set, receives that message, in place of matching
 	Request Request  // if set, takes the receive's completion
+	Data    uint64   // see Guarded
 }
 
 // A Ticket names a claimed message, for one [RecvOp].

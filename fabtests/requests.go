@@ -27,6 +27,8 @@ func requestCases() []*spec {
 			checks: "Notify raises one OpRequest when the round has ended, or at once if it has, and a handler may then call Wait"},
 		{name: "request/ended", guarantee: once, variants: mixed, body: requestEnded,
 			checks: "Ended appends the completions so far, in the order of ending, and leaves them for Wait"},
+		{name: "request/guarded", guarantee: order, variants: mixed, body: guardedReceives,
+			checks: "a Guarded receive takes a message with other Data and leaves its buffer alone, whatever the size and whichever comes first"},
 		{name: "request/misuse", guarantee: once, variants: oneRank, ranks: 1, needs: fabric.Messages | fabric.Counters | fabric.MultiRecv, body: requestMisuse,
 			checks: "a request of another channel, or with a flag that excludes it, is refused with ErrInvalid"},
 	})
@@ -363,5 +365,49 @@ func requestEnded(r *rank) {
 			require.Equal(r, want, req.Ended(want[:1:1]))
 		}
 		require.Equal(r, want[1:], r.finish(req, 3))
+	}
+}
+
+func guardedReceives(r *rank) {
+	const wanted = 7
+	req := r.request(r.ep)
+	require.ErrorIs(r, r.ep.Recv(nil, fabric.RecvOp{Flags: fabric.Guarded}), fabric.ErrInvalid, "without a request")
+	for _, size := range []int{8, 9000, large} {
+		for _, early := range []bool{false, true} { // whether the message comes before its receive
+			for _, data := range []uint64{wanted + 1, wanted} {
+				buf := pattern(2, size)
+				post := func() {
+					op := fabric.RecvOp{From: r.other, Data: wanted, Flags: fabric.Guarded, Request: req}
+					if size == large {
+						op.Rest = [][]byte{buf[8:]}
+						r.recv(buf[:8], op)
+					} else {
+						r.recv(buf, op)
+					}
+				}
+				if !early {
+					r.on(1, post)
+				}
+				r.both(func() {
+					r.send(pattern(1, size), fabric.SendOp{To: r.other, Data: data})
+					r.ok(fabric.OpSend, 0)
+				}, func() {
+					if early {
+						r.arrival(fabric.RecvOp{})
+						post()
+					}
+					done, err := req.Wait(r.ctx)
+					require.Equal(r, []uint64{data, uint64(size)}, []uint64{done[0].Data, uint64(done[0].Size)})
+					if data == wanted {
+						require.NoError(r, err)
+						r.holds(buf, 1)
+					} else {
+						require.ErrorIs(r, err, fabric.ErrTruncated)
+						require.Zero(r, done[0].Len)
+						r.holds(buf, 2)
+					}
+				})
+			}
+		}
 	}
 }

@@ -6,7 +6,7 @@
 // still needs a place in one, and waits in the adapter until then, where Flush and
 // the endpoint's Close do not see it. A wrong argument in such a post is found
 // only when its turn comes, and goes to its request. [fabric.Transmitted] acts as
-// Delivered, and [fabric.Discard] is refused.
+// Delivered, [fabric.Guarded] costs a copy, and [fabric.Discard] is refused.
 package request
 
 import (
@@ -25,7 +25,10 @@ const (
 	idMask   uint64 = 0xffff << 48
 )
 
-const maxSpare = 256 // posts kept for reuse
+const (
+	maxSpare    = 256      // posts kept for reuse
+	maxKeptCopy = 64 << 10 // bytes kept with each
+)
 
 // OpenChannel opens a channel on which requests work. That is the provider's own
 // channel if it has them.
@@ -117,6 +120,9 @@ func (a *adapter) submit(op *operation, named fabric.Request) error {
 	}
 
 	p := a.newPost(op, r)
+	if p.flags&fabric.Guarded != 0 {
+		p.guard()
+	}
 	if !p.detached() {
 		// The provider's inject has no completion, so this is a plain post of a copy.
 		if p.flags&fabric.Inject != 0 {
@@ -148,6 +154,8 @@ func (a *adapter) check(op *operation, named fabric.Request) (*request, error) {
 		why = "the Request is not from this channel"
 	case r == nil && detach:
 		why = "Detach needs a Request"
+	case op.flags&fabric.Guarded != 0 && (r == nil || detach || op.kind != fabric.OpRecv):
+		why = "Guarded is for a Recv, needs a Request, and excludes Detach"
 	case r != nil && !detach && (op.counter != nil || op.flags&(fabric.Quiet|fabric.Multi) != 0):
 		why = "a post with a Request cannot be Quiet or Multi, or have a Counter"
 	case (r == nil || detach) && op.context&idMask == idPrefix:
@@ -320,7 +328,10 @@ func (a *adapter) newPost(op *operation, r *request) *post {
 }
 
 func (a *adapter) recycle(p *post) {
-	*p = post{copied: p.copied[:0]}
+	if cap(p.copied) > maxKeptCopy {
+		p.copied = nil
+	}
+	*p = post{copied: p.copied[:0], pieces: p.pieces[:0]}
 	if len(a.spare) < maxSpare {
 		a.spare = append(a.spare, p)
 	}
@@ -338,6 +349,9 @@ func (a *adapter) track(p *post) {
 
 // end gives a post's completion to its request.
 func (a *adapter) end(p *post, c fabric.Completion) {
+	if p.guarded {
+		p.unguard(&c)
+	}
 	p.request.results = append(p.request.results, c)
 	a.release(p)
 }

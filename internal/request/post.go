@@ -97,6 +97,8 @@ type post struct {
 	request *request
 	queue   *queue // set while it waits for room
 	copied  []byte
+	guarded bool     // the provider receives into copied
+	pieces  [][]byte // and these are the caller's buffers
 	links   [listKinds]struct{ prev, next *post }
 }
 
@@ -107,6 +109,24 @@ func (p *post) copyPayload() {
 		p.copied = append(p.copied, piece...)
 	}
 	p.buf, p.rest = p.copied, nil
+}
+
+// guard stands in for [fabric.Guarded].
+func (p *post) guard() {
+	p.guarded, p.flags, p.pieces = true, p.flags&^fabric.Guarded, append(append(p.pieces, p.buf), p.rest...)
+	p.copyPayload()
+}
+
+// unguard gives the caller a message that has the right Data.
+func (p *post) unguard(c *fabric.Completion) {
+	defer clear(p.pieces)
+	if c.Data != p.recv.Data && c.Len > 0 {
+		c.Len, c.Err = 0, &fabric.OpError{Op: p.kind.String(), Peer: c.Peer, Err: fabric.ErrTruncated}
+	}
+	got := p.copied[:c.Len]
+	for _, piece := range p.pieces {
+		got = got[copy(piece, got):]
+	}
 }
 
 // keepArguments copies what the caller may change as soon as the post returns.

@@ -2,6 +2,7 @@ package request_test
 
 import (
 	"context"
+	"errors"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -380,4 +381,17 @@ func TestEndedLeavesCompletionsForWait(t *testing.T) {
 	require.NoError(t, r.Send(nil, fabric.SendOp{To: r.self, Tag: 1, Flags: fabric.Quiet}))
 	require.Equal(t, []fabric.Completion{ended[1], {Op: fabric.OpRecv, Peer: r.self, Tag: 1, Context: 1}}, r.wait(req))
 	require.Empty(t, req.Ended(nil))
+}
+
+func TestGuardedKeepsTheBuffer(t *testing.T) {
+	r := newRig(t)
+	req := r.request()
+	for data, want := range []string{"old!", "new!"} {
+		buf := []byte("old!")
+		require.NoError(t, r.Recv(buf[:1], fabric.RecvOp{Rest: [][]byte{buf[1:]}, Data: 1, Flags: fabric.Guarded, Request: req}))
+		require.NoError(t, r.Send([]byte("new"), fabric.SendOp{To: r.self, Data: uint64(data), Flags: fabric.Inject}))
+		_, err := req.Wait(r.ctx)
+		require.Equal(t, data == 0, errors.Is(err, fabric.ErrTruncated), "%v", err)
+		require.Equal(t, want, string(buf))
+	}
 }

@@ -5,7 +5,7 @@ import "slices"
 // buffers are the pieces of one message or remote access, with a cursor.
 type buffers struct {
 	only          [1][]byte // pieces is this, unless there are several
-	room          int       // their total length
+	room          int       // their total length, or 0 while they are kept from a message
 	moved         int
 	pieces        [][]byte // none is empty, unless it is the only one
 	piece, offset int      // the cursor
@@ -42,8 +42,13 @@ func (b *buffers) first(to [][]byte, n int) [][]byte {
 	return to
 }
 
-// rewind moves the cursor back to the start.
-func (b *buffers) rewind() { b.moved, b.piece, b.offset = 0, 0, 0 }
+// rewind moves the cursor back to the start, with all the room ahead of it.
+func (b *buffers) rewind() {
+	b.moved, b.piece, b.offset, b.room = 0, 0, 0, 0
+	for _, piece := range b.pieces {
+		b.room += len(piece)
+	}
+}
 
 // copyMoved copies the bytes before the cursor.
 func (b *buffers) copyMoved(to []byte) {
@@ -70,6 +75,7 @@ func (b *buffers) advance(n int) {
 
 // fill copies as much of src as fits to the start of the buffers.
 func (b *buffers) fill(src []byte) {
+	src = src[:min(len(src), b.room)]
 	for _, piece := range b.pieces {
 		n := copy(piece, src)
 		b.moved += n

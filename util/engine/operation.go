@@ -71,6 +71,7 @@ type operation struct {
 	tag       uint64
 	place     match.Place
 	ignore    uint64
+	guard     uint64 // the Data that a Guarded receive wants
 	buffers
 
 	inRequest container.Node[operation]
@@ -288,6 +289,11 @@ func (o *operation) complete(err error) {
 }
 
 func (o *operation) takesWhole(size int) bool { return o.plain && size <= o.room }
+
+// refuses reports whether a receive keeps its buffer from the message with this header.
+func (o *operation) refuses(h wire.Header) bool {
+	return o.flags&fabric.Guarded != 0 && h.Data() != o.guard
+}
 
 // completeWith is complete for a receive that takesWhole a payload that is at hand.
 // Its completion needs nothing that the operation would have to remember.

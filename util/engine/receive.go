@@ -16,7 +16,7 @@ import (
 // takes frames from a link. Whichever of the two comes later finds the other in
 // the channel's match queue.
 
-const recvFlags = postFlags | fabric.Untagged | fabric.Multi | fabric.Discard
+const recvFlags = postFlags | fabric.Untagged | fabric.Multi | fabric.Discard | fabric.Guarded
 
 // Recv is written twice, since a promoted method would copy the RecvOp once more.
 
@@ -28,7 +28,7 @@ func (ch *openChannel) Recv(buf []byte, r fabric.RecvOp) error { return ch.recv(
 func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
 	loop, ep, q := ch.loop, ch.ep, &ch.space.tagged
 	loop.Lock()
-	if uint64(r.Flags)|uint64(len(r.Rest))|uint64(r.Claimed) != 0 || r.Counter != nil || ch.closed || !ch.parked.Empty() ||
+	if uint64(r.Flags&^fabric.Guarded)|uint64(len(r.Rest))|uint64(r.Claimed) != 0 || r.Counter != nil || ch.closed || !ch.parked.Empty() ||
 		r.From != fabric.AnyPeer && ep.linkOf(r.From) == nil || ep.spareOps.first == nil {
 		return ch.checkAndRecv(buf, r)
 	}
@@ -37,7 +37,7 @@ func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
 		if !ch.owns(r.Request) {
 			return ch.checkAndRecv(buf, r)
 		}
-	} else if ch.recvs >= ch.recvLimit || ch.recvCQ.full() || ch.handler != nil && ch.tooManyErrors() {
+	} else if r.Flags != 0 || ch.recvs >= ch.recvLimit || ch.recvCQ.full() || ch.handler != nil && ch.tooManyErrors() {
 		return ch.checkAndRecv(buf, r)
 	}
 
@@ -51,7 +51,7 @@ func (ch *channel) recv(buf []byte, r *fabric.RecvOp) error {
 	if hasRoom {
 		ch.recvs++
 	} else {
-		o.hasRoom = false
+		o.hasRoom, o.flags, o.guard = false, r.Flags, r.Data
 		r.Request.(*request).add(o)
 	}
 	if !posted {
@@ -82,7 +82,7 @@ func (ch *channel) checkAndRecv(buf []byte, r *fabric.RecvOp) error {
 		return ch.refuseRecv(r.Flags)
 	}
 	o := ch.newOperation(fabric.OpRecv, r.From, r.Context, r.Flags)
-	o.tag, o.ignore = r.Tag, r.Ignore
+	o.tag, o.ignore, o.guard = r.Tag, r.Ignore, r.Data
 	o.setBuffer(buf)
 	o.addBuffers(r.Rest)
 	o.setCounter(r.Counter)
@@ -110,12 +110,19 @@ func (ch *channel) checkRecv(buf []byte, r *fabric.RecvOp) error {
 		err = ch.checkPattern(r)
 	}
 	if err == nil {
-		err = cmp.Or(checkMulti(buf, r), checkDiscard(buf, r))
+		err = cmp.Or(checkMulti(buf, r), checkDiscard(buf, r), checkGuard(r))
 	}
 	if m := ch.ep.claimed[r.Claimed]; err == nil && r.Claimed != 0 && (m == nil || m.flow.number != ch.number) {
 		err = fmt.Errorf("%w: the ticket is unknown on this channel, or was used", fabric.ErrNotFound)
 	}
 	return err
+}
+
+func checkGuard(r *fabric.RecvOp) error {
+	if r.Flags&fabric.Guarded != 0 && (r.Request == nil || r.Flags&fabric.Detach != 0) {
+		return invalid("Guarded needs a Request, and excludes Detach")
+	}
+	return nil
 }
 
 // checkPattern checks what a receive or a peek asks for.
@@ -246,7 +253,7 @@ func (l *link) onEager(h wire.Header, data []byte) (used int) {
 
 func (l *link) matchAndReceive(h wire.Header, payload []byte) {
 	f, o := l.matchEager(h)
-	if o != nil && o.takesWhole(len(payload)) && f.space.tagged.unfilled.Empty() {
+	if o != nil && o.takesWhole(len(payload)) && !o.refuses(h) && f.space.tagged.unfilled.Empty() {
 		o.completeWith(h, l.from, payload)
 		f.eagerEnded(h, wire.OK)
 	} else {
@@ -371,6 +378,9 @@ func (o *operation) bind(e envelope, claimed bool) {
 	o.state, o.peer, o.tag, o.data, o.size, o.hasData = opMatched, l.from, h.Tag(), h.Data(), e.size, h.Has(wire.WithData)
 	o.useLink(l)
 	o.moved = 0
+	if o.refuses(h) {
+		o.room = 0
+	}
 	if !claimed {
 		e.matchQueue().noteMatch(o)
 	}

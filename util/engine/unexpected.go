@@ -124,7 +124,7 @@ func (ep *endpoint) newMessage() *message {
 // deliver gives a stored message to a receive.
 func (ep *endpoint) deliver(m *message, o *operation) {
 	l, h := m.flow.link, m.header
-	if !m.announced() && o.takesWhole(len(m.payload)) && m.queue != nil && m.queue.unfilled.Empty() {
+	if !m.announced() && o.takesWhole(len(m.payload)) && !o.refuses(h) && m.queue != nil && m.queue.unfilled.Empty() {
 		o.completeWith(h, l.from, m.payload)
 		ep.discard(m)
 		return
