@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -29,6 +30,7 @@ var helpers = map[string]func(args []string) error{
 	"test-one-cpu":  execOnOneCPU,
 	"test-escape":   escape,
 	"test-leave":    leaveEarly,
+	"test-steps":    takeSteps,
 }
 
 func exchangeValues([]string) error {
@@ -65,6 +67,48 @@ func abortOnRankOne([]string) error {
 		return c.Abort(ctx, 42)
 	}
 	return c.Barrier(ctx)
+}
+
+// takeSteps joins the job, and does what each argument says.
+func takeSteps(steps []string) error {
+	ctx := context.Background()
+	c, err := pmi.Connect(ctx)
+	for _, step := range steps {
+		if err != nil {
+			break
+		}
+		verb, text, _ := strings.Cut(step, "=")
+		number, _ := strconv.Atoi(text)
+		switch verb {
+		case "barrier":
+			err = c.Barrier(ctx)
+		case "put":
+			err = c.Put(ctx, text, nil)
+		case "finalize":
+			err = c.Finalize(ctx)
+		case "abort":
+			err = c.Abort(ctx, number)
+		case "sleep":
+			time.Sleep(time.Duration(number) * time.Millisecond)
+		case "touch":
+			err = os.WriteFile(text, nil, 0o600)
+		case "await":
+			for _, err := os.Stat(text); err != nil; _, err = os.Stat(text) {
+				time.Sleep(5 * time.Millisecond)
+			}
+		case "panic":
+			panic(text)
+		case "say":
+			fmt.Fprintln(os.Stderr, text)
+		case "kill":
+			err = unix.Kill(os.Getpid(), unix.SIGKILL)
+		case "exit":
+			os.Exit(number)
+		default:
+			err = fmt.Errorf("unknown step %q", step)
+		}
+	}
+	return err
 }
 
 // leaveEarly has rank 2 leave before any contact, in the way that args[0] names. Rank 0

@@ -47,13 +47,13 @@ func usagef(format string, args ...any) error { // any: as in fmt
 
 // A statusError ends the program with a status other than 1.
 type statusError struct {
-	error
+	error  // nil if the reason has been printed
 	status int
 }
 
 func main() {
 	fabtests.ServeChild()
-	launch.ServeKeeper()
+	launch.Serve()
 	serveBenchPeer()
 	os.Exit(dispatch(os.Args[1:]))
 }
@@ -89,8 +89,8 @@ func asksForHelp(name string) bool {
 
 // report prints an error, and returns the exit status for it.
 func report(who string, err error) int {
-	if err == nil {
-		return 0
+	if e := (statusError{}); err == nil || errors.As(err, &e) && e.error == nil {
+		return e.status
 	}
 	// The packages' own prefixes would only repeat ours.
 	text := strings.ReplaceAll(strings.TrimPrefix(strings.TrimPrefix(err.Error(), "bench: "), "weft: "), ": weft: ", ": ")

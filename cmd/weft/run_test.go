@@ -169,7 +169,7 @@ func TestRunOnATerminal(t *testing.T) {
 	require.NoError(t, err)
 	defer func() { assert.NoError(t, terminal.Close()) }()
 
-	cmd := shellJob(t, 1, `read line; echo "$line"; exec "$0" test-signals`)
+	cmd := weft(t, "run", "-n", "1", "--grace", "1h", "sh", "-c", `read line; echo "$line"; exec "$0" test-signals`, self)
 	cmd.Stdin, cmd.SysProcAttr = terminal, &syscall.SysProcAttr{Setsid: true, Setctty: true}
 	r := start(t, cmd)
 	fmt.Fprint(keyboard, "typed\n")
@@ -178,7 +178,8 @@ func TestRunOnATerminal(t *testing.T) {
 	const ctrlC = "\x03"
 	fmt.Fprint(keyboard, ctrlC)
 	assert.Equal(t, "SIGINT", r.line())
-	fmt.Fprint(keyboard, ctrlC) // the rank ignores them, and the second one kills
+	time.Sleep(600 * time.Millisecond) // or it is taken for an echo of the first
+	fmt.Fprint(keyboard, ctrlC)        // the rank ignores them, and the second one kills
 	assert.Equal(t, 130, r.wait().status)
 	assertGone(t, pids)
 }

@@ -1,303 +1,265 @@
-// Package launch runs the ranks of a job on this machine, for "weft run".
+// Package launch runs the ranks of a job, for "weft run".
+//
+// One process decides everything and serves PMI to all ranks. It runs them itself
+// on this machine, or has an agent on each host do so. Both use package local.
 //
 // It takes over the process: its signals, its standard streams, and the waiting
 // for all its children.
 package launch
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"io/fs"
+	"io"
 	"os"
 	"os/exec"
 	"os/signal"
-	"runtime"
 	"strconv"
-	"strings"
-	"sync"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft-fabric/weft/internal/launch/internal/keeper"
+	"github.com/weft-fabric/weft/internal/launch/internal/lines"
+	"github.com/weft-fabric/weft/internal/launch/internal/local"
 	"github.com/weft-fabric/weft/internal/pmiserver"
 )
 
 // MaxRanks is the size of the largest job.
 const MaxRanks = 4096
 
+// Config describes a job.
+type Config struct {
+	Command []string
+	Size    int
+	Label   bool          // put the rank before each line
+	Bind    bool          // give each rank its share of the processors
+	Timeout time.Duration // for the whole job, unless it is 0
+	Grace   time.Duration // from a signal that ends the job to SIGKILL; 0 for the defaults
+}
+
+// The defaults of Config.Grace.
 const (
-	// failureGrace is the time from SIGTERM to SIGKILL, after a rank has failed.
-	failureGrace = 2 * time.Second
-	// interruptGrace is the time that ranks get to act on a signal passed on.
-	interruptGrace = 5 * time.Second
+	failureGrace   = 2 * time.Second // after a failure
+	interruptGrace = 5 * time.Second // after a signal or the timeout, and for a rank that panics
 )
 
-// A Failure says why a job ended early.
-type Failure struct {
-	Status int // to exit with, from 1 to 255
-	reason string
-	rank   int // the one to blame, or -1
-}
+// filterTime is the least that filters get, after a job that went well.
+const filterTime = 10 * time.Second
 
-func (f *Failure) Error() string { return f.reason }
-
-// A job belongs to the goroutine in Run. Others reach it through its channels.
+// A job belongs to the goroutine in Run. Others reach it through post.
 type job struct {
-	size   int
-	keeper *keeper
-	server *pmiserver.Server
-	live   map[int]int // ranks that were not reaped yet, by process id
+	Config
+	server         *pmiserver.Server
+	stdout, stderr *lines.Stream
+	events         chan func()
+	ranks          []rank
+	hosts          []*host
 
-	signals, children chan os.Signal
-	served            chan served // the end of each rank's talk with the server
-	outputFailed      chan error
-	copiers           sync.WaitGroup // all that serve a rank's descriptors
+	busy, unfinished int // hosts that are not idle yet; not finished yet
+	copiers          int // goroutines with output or a verdict still to deliver
+	finishing        bool
+	abandoned        bool // we wait for output no longer
 
-	failure     *Failure
-	dying       map[int]bool // processes that were exiting when the first failure was seen
-	stranded    *Failure     // takes effect if the missing rank gives no better reason
-	interrupted bool
-	quitters    []int        // ranks that exited with 0 before any failure, in that order
-	unfinished  map[int]bool // ranks that joined, and did not finalize
-	deadline    <-chan time.Time
+	blame
+	interruption
 }
 
-type served struct {
-	rank int
-	err  error
+// A host is where some of the ranks run.
+type host struct {
+	name           string // "" without a list of hosts
+	orders         chan local.Order
+	idle, finished bool
+	paused         bool
 }
 
-// Run runs size copies of a command to their end. The error is a *Failure if the
-// job failed or could not start. The program must call [ServeKeeper] first.
-func Run(size int, command []string) error {
-	path, err := exec.LookPath(command[0])
-	if err != nil {
-		return cannotStart(command[0], err)
-	}
-	// A child's parent-death signal is tied to the thread that started it.
-	runtime.LockOSThread()
-	// Orphans become our children, so that none can slip away.
-	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
-		return fmt.Errorf("become a subreaper: %w", err)
-	}
+// Serve returns at once, unless [Run] started this process to help it.
+func Serve() {
+	keeper.Serve()
+}
+
+// Run runs a job to its end, and returns the status to exit with. If that is
+// not 0 it has said why. The program must call [Serve] first.
+func Run(cfg Config) int {
 	j := &job{
-		size: size, server: pmiserver.New("weft_"+strconv.Itoa(os.Getpid()), size), live: map[int]int{}, unfinished: map[int]bool{},
-		signals: make(chan os.Signal, 8), children: make(chan os.Signal, 1),
-		served: make(chan served, size), outputFailed: make(chan error, 2),
+		Config: cfg, server: pmiserver.New("weft_"+strconv.Itoa(os.Getpid()), cfg.Size),
+		events: make(chan func(), 256), ranks: make([]rank, cfg.Size),
 	}
-	signal.Notify(j.children, unix.SIGCHLD)
 	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE) // a closed output is then an error
-	for _, s := range passedOn {
-		if s != unix.SIGHUP || !signal.Ignored(s) { // as nohup leaves it
-			signal.Notify(j.signals, s)
-		}
-	}
-	if j.keeper, err = startKeeper(); err != nil {
-		return fmt.Errorf("start the job's keeper: %w", err)
+	j.stdout, j.stderr = openOutputs(func(err error) { j.post(func() { j.outputFailed(err) }) })
+	j.server.Watch(j.watchPut)
+	j.listenForSignals()
+	if cfg.Timeout > 0 {
+		j.after(cfg.Timeout, j.timeOut)
 	}
 
-	stdout, stderr := openSinks(j.outputFailed)
-	for rank := 0; rank < size && j.failure == nil; rank++ {
-		if err := j.start(rank, path, command, stdout, stderr); err != nil {
-			j.fail(cannotStart(command[0], err))
-		}
-		j.reap()
-		if len(j.signals) > 0 {
-			j.passOn((<-j.signals).(syscall.Signal))
-		}
-	}
-	j.supervise()
-	j.finish()
+	j.startHere()
+	j.serveUntil(func() bool { return j.unfinished == 0 })
+	j.server.Leave(0) // frees those that wait for a rank that never started
+	j.awaitOutput()
 	if j.failure == nil {
-		return nil
+		return 0
 	}
-	j.nameQuitter()
-	stderr.endLine()
-	return j.failure
+	status, reason := j.verdict()
+	j.say(reason)
+	j.awaitOutput()
+	return status
 }
 
-// cannotStart uses the statuses that a shell would.
-func cannotStart(program string, err error) *Failure {
-	f := &Failure{Status: 126, rank: -1}
-	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
-		f.Status = 127
-	}
-	for errors.Unwrap(err) != nil {
-		err = errors.Unwrap(err)
-	}
-	f.reason = fmt.Sprintf("cannot start %q: %v", program, err)
-	if st, err := os.Stat(program); err == nil && !st.IsDir() && !strings.Contains(program, "/") {
-		f.reason += "; for the one in this directory, write ./" + program
-	}
-	return f
-}
+// post has the job's goroutine call f.
+func (j *job) post(f func()) { j.events <- f }
 
-func (j *job) supervise() {
-	for len(j.live) > 0 {
-		select {
-		case <-j.children:
-			j.reap()
-		case s := <-j.signals:
-			if !j.passOn(s.(syscall.Signal)) {
-				return
-			}
-		case s := <-j.served:
-			j.judge(s)
-		case err := <-j.outputFailed:
-			j.fail(outputFailure(err))
-		case <-j.deadline:
-			if j.failure != nil {
-				return
-			}
-			j.fail(j.stranded)
-		}
+func (j *job) after(d time.Duration, f func()) { time.AfterFunc(d, func() { j.post(f) }) }
+
+func (j *job) serveUntil(done func() bool) {
+	for !done() {
+		(<-j.events)()
 	}
 }
 
-// finish ends what is left of the job, and waits for the last of its output.
-func (j *job) finish() {
-	j.keeper.signal(unix.SIGKILL)
-	survivors := killDescendants(j.children)
-	j.keeper.close()
-	clear(j.live)
-	j.server.Leave(0)
-	if survivors != nil {
-		j.fail(&Failure{1, survivors.Error(), -1})
-	}
-	j.deadline = time.After(failureGrace)
-	copied := make(chan struct{})
+// awaitOutput waits for a slow reader for any time, unless the job was told to end.
+func (j *job) awaitOutput() {
+	late := false
+	j.after(max(j.Grace, failureGrace), func() { late = true })
+	j.serveUntil(func() bool { return j.copiers == 0 || late && (j.abandoned || j.interrupted) })
+}
+
+// spawn runs a copier. Only the job's goroutine may call it.
+func (j *job) spawn(copier func()) {
+	j.copiers++
 	go func() {
-		j.copiers.Wait()
-		close(copied)
+		copier()
+		j.post(func() { j.copiers-- })
 	}()
-	for done := false; !done || len(j.served)+len(j.outputFailed)+len(j.signals) > 0; {
-		select {
-		case <-copied:
-			done, copied = true, nil
-		case s := <-j.served:
-			j.judge(s)
-		case err := <-j.outputFailed:
-			j.fail(outputFailure(err))
-		case s := <-j.signals:
-			if !j.passOn(s.(syscall.Signal)) {
-				return
-			}
-		case <-j.deadline:
-			// A slow reader is waited for, but not a survivor that holds a pipe.
-			if j.interrupted || survivors != nil {
-				return
-			}
-		}
-	}
 }
 
-// fail ends the job, unless it is ending already.
-func (j *job) fail(f *Failure) {
-	if j.failure != nil {
+// say prints a message of ours, without waiting for the reader.
+func (j *job) say(text string) {
+	j.spawn(func() {
+		w := j.stderr.Writer("")
+		fmt.Fprintf(w, "weft run: %s\n", text)
+		_ = w.Close()
+	})
+}
+
+func (j *job) addHost(name string, ranks []int) *host {
+	h := &host{name: name, orders: make(chan local.Order, 256)}
+	for _, number := range ranks {
+		j.ranks[number].host = h
+	}
+	j.hosts = append(j.hosts, h)
+	j.busy++
+	j.unfinished++
+	return h
+}
+
+// startHere runs all the ranks as our own children.
+func (j *job) startHere() {
+	path, err := exec.LookPath(j.Command[0])
+	var input *os.File
+	if err == nil {
+		input, err = j.openInput()
+	}
+	if err != nil {
+		j.handle(&host{}, local.CannotStart(j.Command[0], err))
 		return
 	}
-	j.failure, j.dying = f, map[int]bool{}
-	for pid := range j.live {
-		j.dying[pid] = readStat(pid).exiting
+	plan := local.Plan{Path: path, Args: j.Command, Env: os.Environ(), Size: j.Size, Bind: j.Bind}
+	for number := range j.Size {
+		plan.Ranks = append(plan.Ranks, number)
 	}
-	j.signal(unix.SIGTERM)
-	j.signal(unix.SIGCONT)
-	j.deadline = time.After(failureGrace)
+	h := j.addHost("", plan.Ranks)
+	here := &local.Host{Plan: plan, Input: input, Orders: h.orders}
+	here.Tell = func(e local.Event) { j.post(func() { j.handle(h, e) }) }
+	here.Attach = func(number int, s local.Streams) { j.post(func() { j.attach(number, s) }) }
+	go func() {
+		clean := here.Run()
+		j.post(func() {
+			j.abandoned = j.abandoned || !clean // a survivor may hold a pipe for ever
+			j.hostFinished(h)
+		})
+	}()
 }
 
-func outputFailure(err error) *Failure {
-	f := &Failure{1, "cannot write the job's output: " + err.Error(), -1}
+// attach serves a rank's descriptors.
+func (j *job) attach(number int, s local.Streams) {
+	label := ""
+	if j.Label {
+		label = strconv.Itoa(number) + ": "
+	}
+	j.spawn(func() { drain(j.stdout.Writer(label), s.Stdout) })
+	j.spawn(func() { drain(j.stderr.Writer(label), s.Stderr) })
+	j.spawn(func() {
+		err := j.server.Serve(number, s.PMI)
+		j.post(func() { j.served(number, err) })
+		// To hang up now would make the rank fail, and hide the true cause.
+		_, _ = io.Copy(io.Discard, s.PMI)
+		_ = s.PMI.Close()
+	})
+}
+
+func (j *job) handle(h *host, e local.Event) {
+	if h.name != "" {
+		e.Text = "host " + h.name + ": " + e.Text
+	}
+	switch e.Kind {
+	case local.Exited:
+		j.exited(e)
+	case local.Failed:
+		j.fail(&failure{status: int(e.Status), reason: e.Text, rank: nobody})
+	case local.Warned:
+		j.say(e.Text)
+	case local.Paused:
+		j.hostPaused(h)
+	case local.Idle:
+		j.hostIdle(h)
+	}
+}
+
+func (j *job) hostIdle(h *host) {
+	if !h.idle {
+		h.idle = true
+		if j.busy--; j.busy == 0 {
+			j.finish()
+		}
+	}
+}
+
+func (j *job) hostFinished(h *host) {
+	j.hostIdle(h)
+	h.finished = true
+	j.unfinished--
+}
+
+// order gives every host an order. It never waits: in a flood of signals, some are dropped.
+func (j *job) order(o local.Order) {
+	for _, h := range j.hosts {
+		if !h.finished && (o.Kind != local.Pass || len(h.orders) < cap(h.orders)/2) {
+			h.orders <- o
+		}
+	}
+}
+
+// finish has the hosts kill whatever is left.
+func (j *job) finish() {
+	if j.finishing {
+		return
+	}
+	j.finishing = true
+	linger := max(j.Grace, filterTime)
+	if j.failure != nil {
+		linger = max(j.Grace, failureGrace)
+	}
+	j.order(local.Order{Kind: local.Finish, Linger: linger})
+}
+
+func (j *job) grace(otherwise time.Duration) time.Duration { return cmp.Or(j.Grace, otherwise) }
+
+func (j *job) outputFailed(err error) {
+	f := &failure{status: 1, reason: "cannot write the job's output: " + err.Error(), rank: nobody}
 	if errors.Is(err, unix.EPIPE) {
-		f.Status = 128 + int(unix.SIGPIPE)
+		f.status = 128 + int(unix.SIGPIPE)
 	}
-	return f
-}
-
-func (j *job) reap() {
-	for {
-		var status unix.WaitStatus
-		pid, err := unix.Wait4(-1, &status, unix.WNOHANG, nil)
-		if err != nil || pid == 0 {
-			return
-		}
-		if pid == j.keeper.pid {
-			j.keeper.pid = 0
-			j.fail(&Failure{1, "the job's keeper process was killed", -1})
-		} else if rank, ok := j.live[pid]; ok {
-			delete(j.live, pid)
-			j.server.Leave(rank)
-			j.exited(rank, pid, status)
-		}
-	}
-}
-
-func (j *job) exited(rank, pid int, status unix.WaitStatus) {
-	f := &Failure{status.ExitStatus(), fmt.Sprintf("rank %d exited with status %d", rank, status.ExitStatus()), rank}
-	if status.Signaled() {
-		f = &Failure{128 + int(status.Signal()), fmt.Sprintf("rank %d was killed by %s", rank, unix.SignalName(status.Signal())), rank}
-	}
-	switch {
-	case f.Status == 0:
-		if j.failure == nil || j.dying[pid] {
-			j.quitters = append(j.quitters, rank)
-		}
-		if j.stranded != nil && j.stranded.rank == rank {
-			j.fail(j.stranded)
-		}
-	case j.failure == nil:
-		j.fail(f)
-	case j.dying[pid] && j.failure.rank >= 0 && j.failure.Status == 1 && f.Status != 1:
-		// A dying process closes its links before it can be reaped, so a rank that
-		// gives up on seeing that may overtake it. The less common status is the cause.
-		j.failure = f
-	}
-}
-
-// nameQuitter adds, to the failure of a rank, an earlier one that exited with 0 and
-// did not finalize. Alone that is no failure, since no rank may have needed it any
-// more. But any that did has got an error for it.
-func (j *job) nameQuitter() {
-	for _, rank := range j.quitters {
-		if j.failure.rank >= 0 && j.unfinished[rank] {
-			j.failure.reason += fmt.Sprintf(", after rank %d exited without closing the world (no PMI finalize)", rank)
-			return
-		}
-	}
-}
-
-// judge takes the end of a rank's talk with the server.
-func (j *job) judge(s served) {
-	var abort *pmiserver.AbortError
-	var stranded *pmiserver.StrandedError
-	f := &Failure{1, fmt.Sprintf("rank %d %v", s.rank, s.err), s.rank}
-	switch {
-	case s.err == nil: // its exit status will tell
-	case errors.Is(s.err, pmiserver.ErrUnfinished):
-		j.unfinished[s.rank] = true
-	case errors.As(s.err, &abort):
-		f.Status = max(int(uint8(abort.Status)), 1)
-		if j.failure != nil && j.failure.rank == s.rank {
-			j.failure = f // its exit overtook its request
-		}
-		j.fail(f)
-	case errors.As(s.err, &stranded):
-		f.rank = stranded.Missing
-		if !j.isLive(f.rank) {
-			j.fail(f)
-		} else if j.failure == nil && j.stranded == nil {
-			j.stranded, j.deadline = f, time.After(failureGrace)
-		}
-	default:
-		j.fail(f)
-	}
-}
-
-func (j *job) isLive(rank int) bool {
-	for _, r := range j.live {
-		if r == rank {
-			return true
-		}
-	}
-	return false
+	j.fail(f)
 }

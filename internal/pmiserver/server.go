@@ -1,5 +1,5 @@
 // Package pmiserver is the launcher's side of the PMI-1 wire protocol, for the
-// ranks of one job on one machine.
+// ranks of one job.
 package pmiserver
 
 import (
@@ -23,6 +23,8 @@ const (
 	entryCost = 64
 )
 
+const success = "rc=0 msg=success"
+
 // An AbortError is a rank's request to end the job.
 type AbortError struct {
 	Status int
@@ -44,20 +46,22 @@ func (e *StrandedError) Error() string {
 
 // A Server holds the values and the barrier of one job.
 type Server struct {
-	name string
-	size int
+	name  string
+	size  int
+	watch Watcher
 
 	mu      sync.Mutex
 	changed sync.Cond // a barrier ended, or a rank left
 	values  map[string]string
-	waiting int // ranks at the barrier
-	epoch   int // barriers that have ended
-	left    int // the first rank to leave, or -1
+	joined  map[int]bool // ranks that have spoken
+	waiting int          // ranks at the barrier
+	epoch   int          // barriers that have ended
+	left    int          // the first rank to leave, or -1
 }
 
 // New returns the server of a job with this name and number of ranks.
 func New(name string, size int) *Server {
-	s := &Server{name: name, size: size, values: map[string]string{}, left: -1}
+	s := &Server{name: name, size: size, values: map[string]string{}, joined: map[int]bool{}, left: -1}
 	s.changed.L = &s.mu
 	return s
 }
@@ -77,7 +81,12 @@ func (s *Server) Serve(rank int, conn io.ReadWriter) error {
 		} else if err != nil {
 			return nil
 		}
-		reply, err := s.answer(m, &stored)
+		if !spoke {
+			s.mu.Lock()
+			s.joined[rank] = true
+			s.mu.Unlock()
+		}
+		reply, err := s.answer(rank, m, &stored)
 		if err != nil {
 			return err
 		}
@@ -90,6 +99,13 @@ func (s *Server) Serve(rank int, conn io.ReadWriter) error {
 	}
 }
 
+// Joined reports whether a rank has ever spoken to the server.
+func (s *Server) Joined(rank int) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.joined[rank]
+}
+
 // Leave notes that a rank will come to no further barrier.
 func (s *Server) Leave(rank int) {
 	s.mu.Lock()
@@ -100,7 +116,7 @@ func (s *Server) Leave(rank int) {
 	}
 }
 
-func (s *Server) answer(m pmiwire.Message, stored *int) (string, error) {
+func (s *Server) answer(rank int, m pmiwire.Message, stored *int) (string, error) {
 	switch m["cmd"] {
 	case "init":
 		if m["pmi_version"] != "1" {
@@ -116,7 +132,11 @@ func (s *Server) answer(m pmiwire.Message, stored *int) (string, error) {
 	case "get_my_kvsname":
 		return "my_kvsname kvsname=" + s.name, nil
 	case "put":
-		return "put_result " + s.put(m, stored), nil
+		result := s.put(m, stored)
+		if result == success && s.watch != nil {
+			*stored -= s.show(rank, m["key"])
+		}
+		return "put_result " + result, nil
 	case "get":
 		return "get_result " + s.get(m), nil
 	case "barrier_in":
@@ -150,7 +170,7 @@ func (s *Server) put(m pmiwire.Message, stored *int) string {
 	}
 	*stored += cost
 	s.values[strings.Clone(key)] = strings.Clone(value) // not the whole line
-	return "rc=0 msg=success"
+	return success
 }
 
 func (s *Server) get(m pmiwire.Message) string {
@@ -160,7 +180,7 @@ func (s *Server) get(m pmiwire.Message) string {
 	if !ok || m["kvsname"] != s.name {
 		return "rc=-1 msg=key_not_found value=unknown"
 	}
-	return "rc=0 msg=success value=" + value
+	return success + " value=" + value
 }
 
 func (s *Server) barrier() error {
