@@ -25,11 +25,12 @@ const (
 	SendOptions                     // [Report], and [WithData] on a Send
 	OrderedAtomics                  // [Ordered]
 	PausedPeers                     // [Transmitted], [Discard], cancels that need no peer, and [ErrUndelivered]
+	DialOnly                        // [EndpointConfig.DialOnly]
 )
 
 var capNames = []string{
 	"messages", "tagged", "rma", "atomics", "counters", "multi-recv", "other-hosts", "device-atomics",
-	"requests", "domain-objects", "split-cq", "send-options", "ordered-atomics", "paused-peers",
+	"requests", "domain-objects", "split-cq", "send-options", "ordered-atomics", "paused-peers", "dial-only",
 }
 
 // Has reports whether c holds all of want.

@@ -20,6 +20,10 @@ type EndpointConfig struct {
 	// Key, with Listen, admits only peers whose name for this endpoint has the
 	// same key. See [Name.WithKey].
 	Key string
+	// DialOnly opens no port, and so excludes Listen. Peers answer over the links
+	// that this endpoint makes. They may insert its name, which has no address: while
+	// there is no link, their posts to it fail at once.
+	DialOnly bool
 	// ReportLoss raises an [OpPeerLost] completion whenever a link goes down.
 	ReportLoss bool
 

@@ -194,6 +194,9 @@ func (n Name) String() string {
 	if p.WellKnown != "" {
 		return p.WellKnown
 	}
+	if len(p.Addresses) == 0 {
+		return "an endpoint that only dials"
+	}
 	var list []string
 	for _, a := range p.Addresses {
 		list = append(list, a.Transport+"/"+a.Addr)

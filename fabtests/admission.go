@@ -22,6 +22,8 @@ func admissionCases() []*spec {
 			checks: "a well-known address without a key admits anyone, and cannot be taken twice"},
 		{name: "admission/key", guarantee: admission, variants: mixed, bare: true, body: keyed,
 			checks: "a well-known address with a key admits those who know it, and no others"},
+		{name: "admission/dial-only", guarantee: answerable, variants: mixed, bare: true, needs: fabric.DialOnly, body: dialOnly,
+			checks: "an endpoint that only dials has no address, is known by its name, and is answered over its own link"},
 	}
 }
 
@@ -144,4 +146,24 @@ func keyed(r *rank) {
 		}
 	})
 	r.call(r.wellKnown(address, key))
+}
+
+func dialOnly(r *rank) {
+	r.node = r.open(func(s *settings) { s.endpoint.DialOnly = r.id == 0 })
+	client, server := share(r, 0, r.ep.Name()), share(r, 1, r.ep.Name())
+	require.Empty(r, client.Parts().Addresses)
+	var known fabric.Peer
+	r.on(1, func() {
+		known = r.insert(client)
+		r.send([]byte{1}, fabric.SendOp{To: known, Tag: 1})
+		require.ErrorContains(r, r.lost(fabric.OpSend, 0, known).Err, "only dials")
+	})
+	r.both(func() {
+		p := r.insert(server)
+		r.give(p, 1, 8)
+		r.expect(p, 2, large)
+	}, func() {
+		require.Equal(r, known, r.expect(fabric.AnyPeer, 1, 8))
+		r.give(known, 2, large)
+	})
 }

@@ -53,6 +53,9 @@ func checkLocal(ip netip.Addr) error {
 
 func (p *port) listen() error {
 	at := p.host.Listen
+	if p.host.Endpoint.DialOnly {
+		return nil
+	}
 	if !at.IsValid() {
 		id := rand.Text()[:idLength]
 		p.addresses = []fabric.Address{{Addr: id, Local: true}}

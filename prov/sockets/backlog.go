@@ -18,6 +18,9 @@ func (l *link) Backlogged() bool {
 	}
 	full, err := backlogFull(l.remote)
 	if errors.Is(err, unix.ENOENT) { // either nothing listens, or the kernel knows of no listener at all
+		if len(l.port.addresses) == 0 { // with no listener of its own to ask about, it cannot tell which
+			return false
+		}
 		own, _ := netip.ParseAddrPort(l.port.addresses[0].Addr)
 		_, err = backlogFull(own)
 	}

@@ -17,6 +17,9 @@ import (
 // listen opens the port's listeners, and settles its addresses.
 func (p *port) listen() error {
 	d, at := p.device, p.host.Listen
+	if p.host.Endpoint.DialOnly {
+		return nil
+	}
 	if !at.IsValid() && d.forced {
 		for _, a := range d.chosen {
 			bound, err := p.listenAt(netip.AddrPortFrom(a.IP, 0))

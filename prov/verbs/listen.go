@@ -24,6 +24,9 @@ const (
 // connection manager has no loopback, so there an address of the adapter stands
 // in, and other hosts are refused.
 func (p *port) listen(at netip.AddrPort) (err error) {
+	if p.host.Endpoint.DialOnly {
+		return nil
+	}
 	ip := at.Addr()
 	p.localOnly = ip.IsLoopback()
 	var ips []netip.Addr

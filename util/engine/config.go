@@ -72,5 +72,8 @@ func completeEndpoint(c *fabric.EndpointConfig) error {
 	if c.Key != "" && c.Listen == "" {
 		err = errors.Join(err, invalid("Key needs Listen: an ephemeral name has a secret of its own"))
 	}
+	if c.DialOnly && c.Listen != "" {
+		err = errors.Join(err, invalid("DialOnly and Listen exclude each other"))
+	}
 	return err
 }

@@ -39,6 +39,9 @@ func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 		if r, ok := h.port.(Registrar); ok {
 			ep.registrar, ep.registers = h, r
 		}
+		if ep.cfg.DialOnly {
+			continue
+		}
 		own := slices.Clone(h.port.Addresses())
 		for j := range own {
 			own[j].Transport = m.name

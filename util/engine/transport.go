@@ -37,7 +37,7 @@ type Traits struct {
 
 // A Device is a transport that is open in one domain.
 type Device interface {
-	// OpenPort starts to listen for one endpoint.
+	// OpenPort starts to listen for one endpoint, unless that is DialOnly.
 	OpenPort(*Host) (Port, error)
 	// Close comes after the last port is closed.
 	Close() error

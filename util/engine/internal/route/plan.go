@@ -80,6 +80,7 @@ type Plan struct {
 	last          bool // the present attempt began after the time was spent
 	connected     bool
 
+	dialOnly bool
 	skipped  []skip
 	failures []error
 }
@@ -92,7 +93,7 @@ type skip struct {
 
 // NewPlan lists the routes to a peer, in the order of the transports.
 func NewPlan(transports []Transport, peer Peer, timeout time.Duration) *Plan {
-	p := &Plan{transports: transports, timeout: timeout}
+	p := &Plan{transports: transports, timeout: timeout, dialOnly: len(peer.WellKnown)+len(peer.Addresses) == 0}
 	for i, t := range transports {
 		addrs, whyNone := peer.addressesFor(t)
 		if len(addrs) == 0 {
@@ -261,6 +262,9 @@ func (p *Plan) describe(r Route) string { return p.transports[r.Transport].Name 
 
 // Err says why no route is left. It matches the error of each that failed.
 func (p *Plan) Err() error {
+	if p.dialOnly {
+		return errors.New("it only dials, and has no link to this endpoint now")
+	}
 	if len(p.failures) == 0 {
 		return errors.New("no transport reaches it: " + strings.Join(p.skippedBefore(len(p.transports)), "; "))
 	}
