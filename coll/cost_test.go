@@ -34,7 +34,7 @@ func inStep(nodes []*node, trials []*trial, blocking bool) (err error) {
 func TestSuccessAllocatesNothingAndCountsNoError(t *testing.T) {
 	const size = 3
 	nodes := setup{provider: "shm", cq: unlocked, together: true}.open(t, size)
-	for k := barrier; k <= alltoall; k++ {
+	for k := barrier; k <= exscan; k++ {
 		for _, blocking := range []bool{false, true} {
 			var byRoot [size][]*trial
 			for root := range byRoot {

@@ -10,6 +10,11 @@
 // the other members to start it. One with a root waits only for what it needs,
 // so a broadcast's root runs ahead of the others, by a bounded number of calls.
 //
+// Elements may be of any type without pointers: numbers, bool, and arrays and structs of those.
+// Strings, slices, maps and interfaces hold pointers, and give [fabric.ErrInvalid]. Numbers and
+// bools agree if their kinds do. Other types must also have the same name and fields. Elements
+// travel in the host's own byte order, so all members must have the same.
+//
 // Buffers belong to the collective until it ends. They must not overlap, except
 // in the way that each function describes as in place.
 //

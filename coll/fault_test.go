@@ -39,7 +39,7 @@ func TestMembersDisagreeOnACount(t *testing.T) {
 		for _, size := range []int{2, 3, 8} {
 			t.Run(fmt.Sprint(name, "/", size), func(t *testing.T) {
 				nodes := s.open(t, size)
-				for k := broadcast; k <= alltoall; k++ {
+				for k := broadcast; k <= exscan; k++ {
 					// Where one count is large, they also choose different algorithms.
 					for _, counts := range [][2]int{{4, 5}, {1, 0}, {0, 1}, {4, largeCount(k)}, {largeCount(k), 4}} {
 						for _, odd := range []int{0, size / 2, size - 1} {
@@ -93,7 +93,7 @@ func TestOffloadedBarrierMeetsAnotherCollective(t *testing.T) {
 	for _, s := range []setup{overShm, {provider: "shm", ep: smallest}, {provider: "shm", cq: fabric.CQConfig{Spin: -1}}, {provider: "released", ep: smallest}} {
 		for _, size := range []int{2, 5} {
 			nodes := s.open(t, size)
-			for k := broadcast; k <= alltoall; k++ {
+			for k := broadcast; k <= exscan; k++ {
 				for i, count := range []int{1, largeCount(k)} {
 					for range 3 { // the vote, and two rounds that must leave no receive behind
 						must(t, nodes, func(n *node) error { return Barrier(n.ctx, n.Group) })
@@ -138,7 +138,21 @@ func TestBadArguments(t *testing.T) {
 		"counts[2] is 5":              func(g *Group) error { return Allgatherv(ctx, g, a, b[:4], []int{4, 4, 5}, nil) },
 		"the sum of counts":           func(g *Group) error { return Allgatherv(ctx, g, a, b[:4], []int{4, 4, 3}, nil) },
 		"are outside the 12":          func(g *Group) error { return Allgatherv(ctx, g, a, b[:2], []int{2, 2, 2}, []int{0, 2, 11}) },
-		"ranks 2 and 1 overlap":       func(g *Group) error { return Allgatherv(ctx, g, a, b[:2], []int{2, 2, 2}, []int{0, 5, 4}) },
+		"has .Name of type string":    func(g *Group) error { return Broadcast(ctx, g, []struct{ Name string }{}, 0) },
+		"*int is a ptr":               func(g *Group) error { _, err := AllreduceValue(ctx, g, new(int), Sum); return err },
+		"takes a type with pointers":  func(g *Group) error { return Scan(ctx, g, a, b, Func(func(s, _ string) string { return s })) },
+		"takes coll.triple, and the buffers hold [3]uint64": func(g *Group) error { return Scan[[3]uint64](ctx, g, nil, nil, composingTriples) },
+		"sum is not defined on bool":                        func(g *Group) error { return Allreduce[bool](ctx, g, nil, nil, Sum) },
+		"sum is not defined on coll.Located[int]":           func(g *Group) error { return Allreduce[Located[int]](ctx, g, nil, nil, Sum) },
+		"min is not defined on struct":                      func(g *Group) error { return Allreduce[struct{ Located[int] }](ctx, g, nil, nil, Min) },
+		"want 12, as in src":                                func(g *Group) error { return Scan(ctx, g, a[:3], b, Sum) },
+		"0 counts and 0 offsets for dst":                    func(g *Group) error { return Gatherv(ctx, g, a, b, nil, nil, 0) },
+		"outside the 12 of src":                             func(g *Group) error { return Scatterv(ctx, g, a[:1], b, []int{1, 1, 1}, []int{0, -1, 2}, 0) },
+		"counts[1] is -1 for src":                           func(g *Group) error { return Scatterv(ctx, g, a[:1], b, []int{1, -1, 1}, []int{0, 1, 2}, 0) },
+		"want the 4 of this member's":                       func(g *Group) error { return ReduceScatter(ctx, g, a, b, nil, Sum) },
+		"3 members, or counts":                              func(g *Group) error { return ReduceScatter(ctx, g, a, b[:4], nil, Sum) },
+		"which this member sends to itself":                 func(g *Group) error { return Alltoallv(ctx, g, a, b, []int{4, 4, 4}, nil, []int{2, 5, 5}, nil) },
+		"rank 2 and rank 1 overlap":                         func(g *Group) error { return Allgatherv(ctx, g, a, b[:2], []int{2, 2, 2}, []int{0, 5, 4}) },
 	} {
 		errs := each(t, nodes, func(n *node) error {
 			// The collective before the bad one is not harmed, however slow a member is.
@@ -172,6 +186,8 @@ func TestBadConfig(t *testing.T) {
 		{Config{Channel: 5, Members: both, Rank: 1}, fabric.ErrInvalid},
 		{Config{Channel: 5, Members: []fabric.Peer{self, other, other}}, fabric.ErrInvalid},
 		{Config{Channel: 5, Members: []fabric.Peer{self, 999}}, fabric.ErrBadPeer},
+		{Config{Channel: 5, Members: both, Hosts: []int{0, 1}}, fabric.ErrInvalid},
+		{Config{Channel: 5, Members: both, Hosts: []int{0}, Revision: 2}, fabric.ErrInvalid},
 		{Config{Channel: 0, Members: both}, fabric.ErrInvalid},
 		{Config{Channel: 1 << 20, Members: both}, fabric.ErrInvalid},
 		{Config{Channel: 2, Members: both}, fabric.ErrBusy},
@@ -186,7 +202,7 @@ func TestBadConfig(t *testing.T) {
 func TestAMemberIsLost(t *testing.T) {
 	const size = 6
 	for _, provider := range []string{"sockets", "shm", "released"} {
-		for k := barrier; k <= alltoall; k++ {
+		for k := barrier; k <= exscan; k++ {
 			for i, count := range []int{1, largeCount(k)} {
 				nodes, victim := setup{provider: provider}.open(t, size), (int(k)+i*3)%size
 				if k == barrier || i == 0 { // with links, and the barrier offloaded; or with none yet
@@ -227,7 +243,7 @@ func TestABrokenLinkIsNotMended(t *testing.T) {
 
 func TestAMemberMayLeaveOnceDone(t *testing.T) {
 	for _, s := range []setup{{provider: "sockets"}, overShm, {provider: "auto", cq: unlocked}} {
-		for k := barrier; k <= alltoall; k++ {
+		for k := barrier; k <= exscan; k++ {
 			for _, count := range []int{1, largeCount(k)} {
 				errs := each(t, s.open(t, 5), func(n *node) error {
 					err := n.try(k, count, 1%(1+int(k)%2), false)

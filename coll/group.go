@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/cause"
 	"github.com/weft-fabric/weft/internal/request"
 )
 
@@ -58,6 +59,18 @@ type Config struct {
 	// processors. All give the same, and above 1 it needs Revision 2. The collectives then
 	// take the least work in all, and not the fewest steps.
 	Crowding int
+	// Hosts has a number for each rank, which is equal for ranks of one host. Collectives then
+	// send as few bytes between hosts as they can. All give the same, and it needs Revision 2.
+	// Nil means that the hosts are unknown.
+	Hosts []int
+	// HostOrder lets sums and products of floating-point numbers combine within each host first.
+	// That can save bytes between hosts. The order is still fixed, but depends on Hosts, and so
+	// do the bits. A [Func] keeps the order of its operands: it first combines each run of
+	// consecutive ranks on a host. All give the same.
+	HostOrder bool
+	// Name says what errors call a member. The default gives "rank 3". It must not block or
+	// call the group.
+	Name func(rank int) string
 	// SingleGoroutine removes the group's locking. It needs a CQ with both
 	// SingleGoroutine and ManualProgress.
 	SingleGoroutine bool
@@ -72,6 +85,7 @@ type Group struct {
 	events   fabric.Channel
 	onRevoke func(error)
 	onLeave  func(rank int)
+	name     func(rank int) string
 	linger   time.Duration
 	rank     int
 	id       uint32
@@ -88,6 +102,7 @@ type Group struct {
 	failedFrom     uint64     // the first that ended in an error
 	head, tail     *operation // in flight; only head is running
 	spare          []*operation
+	boxes          [][]byte // for AllreduceValue
 
 	callerRuns bool           // head is run by its caller, and not by the handler
 	round      fabric.Request // for head's posts
@@ -109,10 +124,9 @@ type Group struct {
 }
 
 type member struct {
-	peer    fabric.Peer
-	lost    error // why its link went down; messages may be missing since then
-	left    bool  // it has said farewell
-	awaited int   // the size of its message in this round
+	peer fabric.Peer
+	lost error // why its link went down; messages may be missing since then
+	left bool  // it has said farewell
 }
 
 type optionalMutex struct {
@@ -136,11 +150,14 @@ func (m *optionalMutex) unlock() {
 func NewGroup(ep fabric.Endpoint, cfg Config) (*Group, error) {
 	g := &Group{
 		ep: ep, events: cfg.Events, onRevoke: cfg.OnRevoke, rank: cfg.Rank, id: cfg.ID,
-		onLeave: cfg.OnLeave, linger: cmp.Or(cfg.Linger, openingWait),
+		onLeave: cfg.OnLeave, name: cfg.Name, linger: cmp.Or(cfg.Linger, openingWait),
 		ranks: make(map[fabric.Peer]int, len(cfg.Members)),
 	}
 	if g.events == nil {
 		g.events = ep
+	}
+	if g.name == nil {
+		g.name = func(rank int) string { return fmt.Sprint("rank ", rank) }
 	}
 	g.mu.off = cfg.SingleGoroutine
 	g.offload.refuse, g.crowding = cfg.NoOffload, max(cfg.Crowding, 1)
@@ -153,7 +170,7 @@ func NewGroup(ep fabric.Endpoint, cfg Config) (*Group, error) {
 		err = g.open(cfg.Channel)
 	}
 	if err != nil {
-		return nil, &fabric.OpError{Op: "new group", Err: err}
+		return nil, &fabric.OpError{Op: "new group", Err: cause.Of(err)}
 	}
 	return g, nil
 }
@@ -170,6 +187,10 @@ func (g *Group) enrol(cfg Config) error {
 		return invalid("Revision is %d; want 0 for the default, or up to %d", cfg.Revision, NewestRevision)
 	case cfg.Crowding < 0 || cfg.Crowding > 1 && cfg.Revision < 2:
 		return invalid("Crowding is %d; want 0 or 1, or more with Revision 2", cfg.Crowding)
+	case cfg.Hosts != nil && len(cfg.Hosts) != n:
+		return invalid("Hosts has %d numbers; want one for each of %d members, or nil", len(cfg.Hosts), n)
+	case cfg.Hosts != nil && cfg.Revision < 2:
+		return invalid("Hosts needs Revision 2")
 	case cfg.Linger < 0:
 		return invalid("Linger is %v; want 0 for the default, or more", cfg.Linger)
 	case cfg.Channel < 1:
@@ -177,11 +198,11 @@ func (g *Group) enrol(cfg Config) error {
 	}
 	for rank, peer := range cfg.Members {
 		if other, twice := g.ranks[peer]; twice {
-			return invalid("ranks %d and %d are both %v", other, rank, peer)
+			return invalid("%s and %s have the same address", g.name(other), g.name(rank))
 		}
 		info, err := g.ep.PeerInfo(peer)
 		if err != nil {
-			return fmt.Errorf("rank %d: %w", rank, err)
+			return fmt.Errorf("%s: %w", g.name(rank), err)
 		}
 		if info.Path == "self" && rank != cfg.Rank {
 			return invalid("rank %d, but this endpoint is member %d", cfg.Rank, rank)

@@ -44,7 +44,7 @@ func TestManyInFlightOnSeveralGroups(t *testing.T) {
 func (n *node) inFlight(groups []*Group) error {
 	trials := map[uint64]*trial{}
 	for _, g := range groups {
-		for k := barrier; k <= alltoall; k++ {
+		for k := barrier; k <= exscan; k++ {
 			for _, count := range []int{3, largeCount(k)} {
 				tr, context := newTrial(k, g.Rank(), g.Size(), count, 2, false), uint64(len(trials))
 				trials[context] = tr
@@ -127,7 +127,7 @@ func TestFloatsHaveTheSameBitsEverywhere(t *testing.T) {
 	}
 }
 
-func checkOp[T Number](t *testing.T, nodes []*node, op Op, want T, inputs ...T) {
+func checkOp[T comparable](t *testing.T, nodes []*node, op Op, want T, inputs ...T) {
 	t.Helper()
 	must(t, nodes, func(n *node) error {
 		buf := slices.Repeat(inputs[n.Rank():][:1], 300)

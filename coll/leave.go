@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/cause"
 )
 
 // A member that leaves says farewell, with the number of collectives that it took
@@ -53,15 +54,15 @@ func (g *Group) Close() error {
 	defer g.mu.unlock()
 	g.leaveWord()
 	g.offload.drop()
-	g.spare, g.scratch = nil, nil
+	g.spare, g.scratch, g.boxes = nil, nil, nil
 	err := errors.Join(g.data.Close(), g.control.Close())
 	switch {
 	case g.revocation.unreported:
 		return &fabric.OpError{Op: "close group", Err: g.revocation.err}
-	case errors.Is(err, fabric.ErrClosed):
+	case err == nil || errors.Is(err, fabric.ErrClosed):
 		return nil
 	}
-	return err
+	return &fabric.OpError{Op: "close group", Err: cause.Of(err)}
 }
 
 // Leave is the first part of [Group.Close], which waits for no other member. It ends
@@ -123,7 +124,7 @@ func (g *Group) noteFarewell(rank int, last uint64) {
 	if last >= g.departure.ticket-1 {
 		return
 	}
-	g.departure = departure{last + 1, fmt.Errorf("rank %d: %w: it left the group before this collective", rank, fabric.ErrPeerLost)}
+	g.departure = departure{last + 1, fmt.Errorf("%s: %w: it left the group before this collective", g.name(rank), fabric.ErrPeerLost)}
 	if g.started > last && !g.revoked(last+1) {
 		g.revocation.unreported = g.revocation.err == nil
 		g.fail(g.departure.ticket, g.departure.err)

@@ -94,7 +94,7 @@ func TestTheLedgerFindsEveryDisagreement(t *testing.T) {
 					}
 					for i := range calls {
 						c := &calls[i]
-						c.k = barrier + kind(random.IntN(int(alltoall)))
+						c.k = barrier + kind(random.IntN(int(exscan)))
 						c.count, c.root = 1+i+random.IntN(2)*largeCount(c.k), random.IntN(size)
 					}
 					if calls[0].k == barrier && calls[1].k == barrier {

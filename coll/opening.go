@@ -56,9 +56,8 @@ func (g *Group) expectOpening(e opening) (err error) {
 	} else if e.request, err = g.data.NewRequest(); err != nil {
 		return err
 	}
-	previous := g.previous()
-	from := &g.members[previous]
-	err = g.data.Recv(nil, fabric.RecvOp{From: from.peer, Tag: g.tag(e.ticket, 0), Context: uint64(previous), Request: e.request})
+	from := &g.members[g.previous()]
+	err = g.data.Recv(nil, fabric.RecvOp{From: from.peer, Tag: g.tag(e.ticket, 0), Context: openingContext, Request: e.request})
 	if err != nil {
 		return err
 	}
@@ -92,7 +91,7 @@ func (g *Group) checkOpening(e *opening, c *fabric.Completion) {
 	if g.revoked(e.ticket) || e.unwanted && !arrived(c) {
 		return
 	}
-	if err := g.checkMessage(c, e.signature, 0); err != nil {
+	if err := g.checkMessage(c, g.previous(), e.signature, 0); err != nil {
 		g.revocation.unreported = g.revocation.err == nil && !errors.Is(err, fabric.ErrClosed)
 		g.fail(e.ticket, err)
 	}

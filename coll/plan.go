@@ -27,8 +27,8 @@ const alltoallPeers = 8
 // Unless the group has a ledger, every plan starts by sending to the next rank and
 // receiving from the previous one, in phase 0: see opening.go.
 //
-// After that, a round has its sends before its receives, and at most one of each
-// for a member. It then ends even if a provider's queues hold only one post each.
+// After that, a round has its sends before its receives, and two members post the messages
+// between them in one order. It then ends even if a provider's queues hold only one post each.
 type plan struct {
 	steps   []step
 	scratch int // bytes
@@ -37,10 +37,11 @@ type plan struct {
 	rank, size int
 	team       int // see plan_team.go
 	greets     bool
-	phase      uint16 // at most one message goes from a member to another in a phase
+	phase      uint16 // goes in the tag
 	newRound   bool
 	bounds     []int // block i is the bytes from bounds[i] to bounds[i+1]
 	order      []int
+	in, out    []block // of dst and src, if they are uneven
 }
 
 type action uint8
@@ -62,6 +63,7 @@ type step struct {
 	newRound bool
 	phase    uint16
 	rank     int
+	count    int // for the signature of a pairwise message
 	at, a, b span
 }
 
@@ -96,7 +98,9 @@ func (g *Group) makePlan(op *operation, c *call, block int) {
 	case broadcast:
 		p.broadcast(block, c.root)
 	case reduce, allreduce:
-		p.reduce(c, op.shape.inPlace)
+		p.reduce(c, dstSpan(block), op.shape.inPlace)
+	case scan, exscan:
+		p.scan(block, c.kind == exscan)
 	case allgather:
 		p.equalBlocks(block)
 		p.allgather(dstBuffer)

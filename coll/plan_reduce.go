@@ -18,9 +18,9 @@ type reduction struct {
 	inbox  span
 }
 
-func (p *plan) reduce(c *call, inPlace bool) {
+func (p *plan) reduce(c *call, result span, inPlace bool) {
 	n := len(c.src)
-	r := reduction{plan: p, root: c.root, all: c.kind == allreduce, width: c.width, cur: srcSpan(n), acc: dstSpan(n)}
+	r := reduction{plan: p, root: c.root, all: c.kind != reduce, width: c.width, cur: srcSpan(n), acc: result}
 	r.places = 1 << log2(p.size)
 	r.pairs = p.size - r.places
 	if p.size == 1 {
@@ -153,4 +153,47 @@ func (r *reduction) halve(place, d, lo, hi int) bool {
 		r.recv(partner, r.acc.slice(giveLo, giveHi))
 	}
 	return !yields
+}
+
+func (p *plan) reduceScatter(c *call) {
+	result, own := p.temp(len(c.src)), p.out[p.rank]
+	p.reduce(c, result, false)
+	p.wait()
+	p.copy(dstSpan(own.len), result.slice(own.off, own.off+own.len))
+}
+
+// scan doubles the run of ranks that each member has combined, which ends with its own. The
+// shifts that wrap round are empty. They make each member hear from all, as in a barrier.
+func (p *plan) scan(n int, exclusive bool) {
+	dst, run := dstSpan(n), srcSpan(n)
+	inbox, acc := p.temp(n), dst
+	if exclusive {
+		acc = p.temp(n)
+	}
+	for d := 1; d < p.size; d *= 2 {
+		var out, in span
+		if p.rank+d < p.size {
+			out = run
+		}
+		if p.rank >= d {
+			in = inbox
+		}
+		p.shift(d, out, in)
+		p.wait()
+		if p.rank < d {
+			continue
+		}
+		if !exclusive || p.rank+2*d < p.size {
+			p.combine(acc, inbox, run)
+			run = acc
+		}
+		if exclusive && d == 1 {
+			p.copy(dst, inbox)
+		} else if exclusive {
+			p.combine(dst, inbox, dst)
+		}
+	}
+	if !exclusive {
+		p.copy(dst, run)
+	}
 }

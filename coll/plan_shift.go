@@ -32,10 +32,11 @@ func (p *plan) allgather(buffer uint8) {
 }
 
 // allgatherv gathers in scratch if the blocks do not lie end to end in dst.
-func (p *plan) allgatherv(offsets []int, width int) {
+func (p *plan) allgatherv() {
 	packed := true
-	for rank, off := range offsets {
-		packed = packed && off*width == p.bounds[rank]
+	for rank, b := range p.in {
+		packed = packed && b.off == p.bounds[rank]
+		p.bounds = append(p.bounds, p.bounds[rank]+b.len)
 	}
 	if packed {
 		p.allgather(dstBuffer)
@@ -44,10 +45,48 @@ func (p *plan) allgatherv(offsets []int, width int) {
 	p.temp(p.bounds[p.size])
 	p.allgather(scratchBuffer)
 	p.wait()
-	for rank, off := range offsets {
-		from := p.blocks(scratchBuffer, rank, 1)
-		p.copy(span{buffer: dstBuffer, off: off * width, len: from.len}, from)
+	for rank, b := range p.in {
+		p.copy(b.span, p.blocks(scratchBuffer, rank, 1))
 	}
+}
+
+// pairwise sends each block straight to its member. An empty one goes too, so that the receiver
+// can check its count. in and out are the caller's own blocks.
+func (p *plan) pairwise(c *call, in, out block) {
+	p.greet()
+	post := func(a action, rank int, b block) { p.add(step{action: a, rank: rank, at: b.span, count: b.count}) }
+	peers := p.size
+	switch {
+	case c.kind == alltoallv:
+		peers = alltoallPeers
+	case p.rank == c.root:
+	case c.kind == gatherv:
+		post(doSend, c.root, out)
+		return
+	default:
+		post(doRecv, c.root, in)
+		return
+	}
+	if c.kind == alltoallv && overlap(c.dst, c.src) {
+		p.copy(p.temp(len(c.src)), srcSpan(len(c.src))) // the first in scratch, so the offsets hold
+		for rank := range p.out {
+			p.out[rank].buffer = scratchBuffer
+		}
+		out = p.out[p.rank]
+	}
+	for first := 1; first < p.size; first += peers {
+		if first > 1 {
+			p.wait()
+		}
+		end := min(first+peers, p.size)
+		for d := first; d < end && c.kind != gatherv; d++ {
+			post(doSend, p.ahead(d), p.out[p.ahead(d)])
+		}
+		for d := first; d < end && c.kind != scatterv; d++ {
+			post(doRecv, p.ahead(-d), p.in[p.ahead(-d)])
+		}
+	}
+	p.copy(in.span, out.span)
 }
 
 func (p *plan) alltoall(block int, inPlace bool) {

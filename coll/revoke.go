@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/cause"
 )
 
 var (
@@ -45,14 +46,20 @@ type revocation struct {
 
 type revokedError struct {
 	rank  int
+	name  string // of that rank
 	cause error
 }
 
 func (e *revokedError) Error() string {
-	return fmt.Sprintf("%v by rank %d: %v", ErrRevoked, e.rank, e.cause)
+	return fmt.Sprintf("%v by %s: %v", ErrRevoked, e.name, e.cause)
 }
 
 func (e *revokedError) Unwrap() []error { return []error{ErrRevoked, e.cause} }
+
+// failure is the error for a failure of this member's.
+func (g *Group) failure(err error) *revokedError {
+	return &revokedError{rank: g.rank, name: g.name(g.rank), cause: cause.Of(err)}
+}
 
 // Revoke makes the collectives in flight, and all later ones, fail on every
 // member, with cause in their errors. It does not block.
@@ -82,7 +89,7 @@ func (g *Group) revoked(ticket uint64) bool { return ticket >= g.revocation.from
 // fail revokes the group for a failure of this member's. It tells every other
 // itself, since any that might pass the word on may have left.
 func (g *Group) fail(from uint64, cause error) {
-	if !g.revoke(from, &revokedError{rank: g.rank, cause: cause}) {
+	if !g.revoke(from, g.failure(cause)) {
 		return
 	}
 	notices, err := g.control.NewRequest()
@@ -237,6 +244,7 @@ func (g *Group) handleControl(c fabric.Completion) {
 		if !ok {
 			err = &revokedError{rank: sender, cause: errors.New("it failed, and closed the group")}
 		}
+		err.name = g.name(err.rank)
 		g.relay(c.Data, err)
 		g.resume()
 	} else if ok {

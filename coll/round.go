@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 
 	"github.com/weft-fabric/weft/fabric"
 )
@@ -11,12 +12,8 @@ import (
 // This file posts one round of a plan, and checks how it ended. All its posts
 // name the group's one request.
 
-// The context of a post is the other member's rank, with one of these for a send.
-// So one Cancel finds all the receives from a member.
-const (
-	sendContext  = 1 * MaxMembers
-	greetContext = 2 * MaxMembers
-)
+// The context of a post is the index of its step, or this for the receive of an opening message.
+const openingContext = math.MaxUint64
 
 // A tag holds the group's ID, and the low bits of the ticket and of the phase.
 // Messages match in order, so the low bits are enough.
@@ -32,7 +29,7 @@ func (g *Group) postRound(op *operation) error {
 		}
 		op.buffers[scratchBuffer] = g.scratch
 	}
-	for {
+	for op.first = op.pc; ; {
 		s := &op.plan.steps[op.pc]
 		op.pc++
 		err := g.runStep(op, s)
@@ -48,10 +45,10 @@ func (g *Group) runStep(op *operation, s *step) error {
 		if lost := g.members[s.rank].lost; lost != nil {
 			return lost
 		}
-		return g.send(op, s, sendContext)
+		return g.send(op, s)
 	case doGreet:
 		if g.members[s.rank].lost == nil {
-			return g.send(op, s, greetContext)
+			return g.send(op, s)
 		}
 	case doExpect:
 		return g.expectOpening(opening{ticket: op.ticket, signature: op.shape.signature})
@@ -80,23 +77,29 @@ func (g *Group) rest(op *operation, s *span) [][]byte {
 	return g.wrapped[:]
 }
 
-func (g *Group) send(op *operation, s *step, context uint64) error {
+// signature returns that of a step's message.
+func (op *operation) signature(s *step) signature { return op.shape.signature ^ signature(s.count) }
+
+func (g *Group) send(op *operation, s *step) error {
 	err := g.data.Send(op.bytes(&s.at), fabric.SendOp{
-		To: g.members[s.rank].peer, Tag: g.tag(op.ticket, s.phase), Data: uint64(op.shape.signature),
-		Context: context + uint64(s.rank), Rest: g.rest(op, &s.at), Request: g.round,
+		To: g.members[s.rank].peer, Tag: g.tag(op.ticket, s.phase), Data: uint64(op.signature(s)),
+		Context: uint64(op.pc - 1), Rest: g.rest(op, &s.at), Request: g.round,
 	})
-	g.posted = g.posted || err == nil
-	return err
+	if err != nil {
+		return g.blame(s.rank, err)
+	}
+	g.posted = true
+	return nil
 }
 
 func (g *Group) recv(op *operation, s *step) error {
 	from := &g.members[s.rank]
-	from.awaited = s.at.len + s.at.wrap
 	err := g.data.Recv(op.bytes(&s.at), fabric.RecvOp{
-		From: from.peer, Tag: g.tag(op.ticket, s.phase), Context: uint64(s.rank), Rest: g.rest(op, &s.at), Request: g.round,
+		From: from.peer, Tag: g.tag(op.ticket, s.phase), Data: uint64(op.signature(s)), Flags: fabric.Guarded,
+		Context: uint64(op.pc - 1), Rest: g.rest(op, &s.at), Request: g.round,
 	})
 	if err != nil {
-		return err
+		return g.blame(s.rank, err)
 	}
 	g.posted = true
 	if from.lost != nil && !g.round.Done() {
@@ -107,9 +110,23 @@ func (g *Group) recv(op *operation, s *step) error {
 
 // cancelReceives is for a lost member, whose messages are here already or will
 // never come. A receive that was posted after the loss would wait on a new link.
+// Those that have matched are not found.
 func (g *Group) cancelReceives(rank int) {
-	_ = g.data.Cancel(uint64(rank)) // not found if all have matched
-	g.checkRoundSoFar()
+	if rank == g.previous() {
+		_ = g.data.Cancel(openingContext)
+	}
+	if !g.posted {
+		return
+	}
+	op := g.head
+	for i := op.first; i < op.pc; i++ {
+		if s := &op.plan.steps[i]; s.action == doRecv && s.rank == rank {
+			_ = g.data.Cancel(uint64(i))
+		}
+	}
+	// A post that has failed by the loss must not wait for the rest of its round, which
+	// a slow member may hold up.
+	g.checkResults(op, g.round.Ended(nil))
 }
 
 // checkRound takes the completions of a round that has ended.
@@ -119,24 +136,15 @@ func (g *Group) checkRound(op *operation) {
 	g.checkResults(op, results)
 }
 
-// checkRoundSoFar follows the loss of a member. A post that has failed by that must
-// not wait for the rest of its round, which a slow member may hold up.
-func (g *Group) checkRoundSoFar() {
-	if g.posted {
-		g.checkResults(g.head, g.round.Ended(nil))
-	}
-}
-
 func (g *Group) checkResults(op *operation, results []fabric.Completion) {
 	for i := 0; i < len(results) && !g.revoked(op.ticket); i++ {
 		c := &results[i]
 		var err error
-		rank := int(c.Context % MaxMembers)
-		switch {
-		case c.Context < sendContext:
-			err = g.checkMessage(c, op.shape.signature, g.members[rank].awaited)
-		case c.Context < greetContext && c.Err != nil: // a member may finish and leave before it is greeted
-			err = g.blame(rank, c.Err)
+		switch s := &op.plan.steps[c.Context]; {
+		case s.action == doRecv:
+			err = g.checkMessage(c, s.rank, op.signature(s), s.at.len+s.at.wrap)
+		case s.action == doSend && c.Err != nil: // but a member may finish and leave before it is greeted
+			err = g.blame(s.rank, c.Err)
 		}
 		if err != nil {
 			g.fail(op.ticket, err)
@@ -146,21 +154,25 @@ func (g *Group) checkResults(op *operation, results []fabric.Completion) {
 
 // checkMessage judges the end of a receive. Nothing is used or passed on before its
 // sender's signature is seen to be ours, so a result comes only from members that agree.
-func (g *Group) checkMessage(c *fabric.Completion, own signature, size int) error {
-	rank, theirs := int(c.Context), signature(c.Data)
-	switch {
+func (g *Group) checkMessage(c *fabric.Completion, rank int, own signature, size int) error {
+	switch theirs := signature(c.Data); {
 	case !arrived(c):
 		return g.blame(rank, c.Err)
 	case theirs != own:
 		return g.disagreement(rank, theirs, own)
 	case c.Size != size:
-		return fmt.Errorf("%w: rank %d sent %d bytes where rank %d expected %d", ErrMismatch, rank, c.Size, g.rank, size)
+		return fmt.Errorf("%w: %s sent %d bytes where %s expected %d", ErrMismatch, g.name(rank), c.Size, g.name(g.rank), size)
 	}
 	return nil
 }
 
 func (g *Group) disagreement(rank int, theirs, own signature) error {
-	return fmt.Errorf("%w: rank %d called %v, and rank %d called %v", ErrMismatch, rank, theirs, g.rank, own)
+	if own.kind().pairwise() && theirs^own <= maxCount {
+		elem, detail, _ := own.decode(g.Size())
+		expected := detail & maxCount
+		return fmt.Errorf("%w: %s sent %d %v where %s expected %d", ErrMismatch, g.name(rank), expected^uint64(theirs^own), elem, g.name(g.rank), expected)
+	}
+	return fmt.Errorf("%w: %s called %s, and %s called %s", ErrMismatch, g.name(rank), theirs.describe(g.Size()), g.name(g.rank), own.describe(g.Size()))
 }
 
 // arrived reports whether a receive got a message, of whatever size.
@@ -171,7 +183,7 @@ func (g *Group) blame(rank int, cause error) error {
 	if lost := g.members[rank].lost; lost != nil {
 		return lost
 	}
-	return fmt.Errorf("rank %d: %w", rank, cause)
+	return fmt.Errorf("%s: %w", g.name(rank), cause)
 }
 
 // noteLoss records a link that went down. That is no failure yet: the member

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/element"
 )
 
 // This file runs a group's collectives, one at a time and in order.
@@ -21,6 +22,7 @@ type operation struct {
 	plan    plan
 	buffers [bufferCount][]byte
 	combine combiner
+	first   int  // the first step of the last round that was posted
 	pc      int  // the next step
 	report  bool // it ends in a completion, with this context
 	context uint64
@@ -58,7 +60,7 @@ func (g *Group) complete(ctx context.Context, c *call) error {
 	if op == g.head {
 		g.runInCaller(ctx, op)
 	} else if err := g.awaitEnd(ctx, ticket); err != nil {
-		g.abandon(err)
+		g.abandon(g.gaveUp(err))
 		_ = g.awaitEnd(context.Background(), ticket) // fails only if the endpoint is closed, which frees the buffers too
 	}
 	if ticket > g.ended || ticket >= g.failedFrom {
@@ -82,7 +84,7 @@ func (g *Group) runInCaller(ctx context.Context, op *operation) {
 			err = g.sleep(ctx)
 		}
 		if err != nil {
-			g.fail(op.ticket, err)
+			g.fail(op.ticket, g.gaveUp(err))
 			ctx = context.Background() // the buffers must still come back
 		}
 	}
@@ -125,7 +127,7 @@ func (g *Group) enqueue(c *call) (*operation, error) {
 	op := g.spare[last]
 	if err := g.prepare(op, c); err != nil {
 		g.fail(ticket, err)
-		return nil, &revokedError{rank: g.rank, cause: err}
+		return nil, g.failure(err)
 	}
 	g.spare[last], g.spare = nil, g.spare[:last]
 	g.started = ticket
@@ -216,6 +218,27 @@ func (g *Group) finish(op *operation) {
 		_ = g.events.Post(fabric.Completion{Op: fabric.OpCollective, Context: op.context, Err: err})
 	}
 	g.wake()
+}
+
+// takeBox lends n bytes, aligned for an element of that size.
+func (g *Group) takeBox(n int) (box []byte) {
+	g.mu.lock()
+	defer g.mu.unlock()
+	if last := len(g.boxes) - 1; last >= 0 {
+		box, g.boxes = g.boxes[last], g.boxes[:last]
+	}
+	if cap(box) < n {
+		box = element.Bytes(make([]uint64, (n+7)/8))
+	}
+	return box[:n]
+}
+
+func (g *Group) returnBox(box []byte) {
+	g.mu.lock()
+	defer g.mu.unlock()
+	if len(g.boxes) < maxSpare {
+		g.boxes = append(g.boxes, box)
+	}
 }
 
 // abandon fails the collectives in flight.

@@ -27,6 +27,9 @@ type Barrier interface {
 	// follows when all members have entered, or when a member is lost. One round
 	// runs at a time: until then, another Start gives [ErrBusy].
 	Start(context uint64) error
+	// Absent returns the indexes of the members that have not entered the round in
+	// progress. It makes no progress. The error is [ErrNotSupported] if the provider cannot tell.
+	Absent() ([]int, error)
 	// Close ends a round in progress with [ErrCanceled].
 	Close() error
 

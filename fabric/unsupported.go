@@ -159,5 +159,6 @@ var _ Barrier = UnsupportedBarrier{}
 
 func (UnsupportedBarrier) embedsUnsupportedBarrier() {}
 
-func (UnsupportedBarrier) Start(uint64) error { return unsupported("Start") }
-func (UnsupportedBarrier) Close() error       { return unsupported("Close") }
+func (UnsupportedBarrier) Start(uint64) error     { return unsupported("Start") }
+func (UnsupportedBarrier) Absent() ([]int, error) { return nil, unsupported("Absent") }
+func (UnsupportedBarrier) Close() error           { return unsupported("Close") }

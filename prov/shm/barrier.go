@@ -43,11 +43,19 @@ type board struct {
 	lost bool // it has come without its memory
 }
 
-func boardSize(members int) int { return (2*apart + 8*members + pageSize - 1) &^ (pageSize - 1) }
+func boardSize(members int) int {
+	return (marksAt(members) + apart*members + pageSize - 1) &^ (pageSize - 1)
+}
+
+func marksAt(members int) int { return (3*apart + 8*members - 1) &^ (apart - 1) }
 
 func (b board) arrivals() *atomic.Uint64       { return word(b.mem, 0) }
 func (b board) broken() *atomic.Uint64         { return word(b.mem, apart) }
 func (b board) asleep(rank int) *atomic.Uint64 { return word(b.mem, 2*apart+8*rank) }
+
+// mark holds the goal of the last round that a member has entered. Others read it only to report
+// a hang, so its line stays with the member.
+func (b board) mark(rank int) *atomic.Uint64 { return word(b.mem, marksAt(int(b.members))+apart*rank) }
 
 type barrier struct {
 	board   // whose memory is nil until it has come
@@ -200,7 +208,21 @@ func (b *barrier) arrive() {
 		if b.entered = b.goal; b.arrivals().Add(1) == b.goal {
 			b.wakeOthers()
 		}
+		b.mark(b.rank).Store(b.goal) // after the arrival, which the others wait for
 	}
+}
+
+// Absent implements [engine.CountingBarrier]. Until the board comes, only its leader is awaited.
+func (b *barrier) Absent() (ranks []int) {
+	if b.mem == nil {
+		return []int{0}
+	}
+	for rank := range int(b.members) {
+		if b.mark(rank).Load() < b.goal {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
 }
 
 // wakeOthers wakes the leader or, on the leader, everyone.

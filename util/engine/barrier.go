@@ -87,6 +87,19 @@ func (b *barrier) Start(context uint64) error {
 	return nil
 }
 
+func (b *barrier) Absent() ([]int, error) {
+	b.ch.loop.Lock()
+	defer b.ch.loop.Unlock()
+	impl, ok := b.impl.(CountingBarrier)
+	switch {
+	case !ok:
+		return b.UnsupportedBarrier.Absent()
+	case !b.running:
+		return nil, nil
+	}
+	return impl.Absent(), nil
+}
+
 func (b *barrier) finish(err error) {
 	if !b.running {
 		return

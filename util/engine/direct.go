@@ -142,3 +142,9 @@ type PortBarrier interface {
 	Passed() bool
 	Close()
 }
+
+// A CountingBarrier is a [PortBarrier] that can tell whom it waits for.
+type CountingBarrier interface {
+	// Absent returns the ranks that have not entered the present round.
+	Absent() []int
+}

@@ -1,10 +1,11 @@
-// Package kernel combines vectors of numbers, element by element.
+// Package kernel combines vectors, element by element.
 package kernel
 
 import (
 	"cmp"
 	"reflect"
-	"unsafe" // views numbers as bytes, and back
+
+	"github.com/weft-fabric/weft/internal/element"
 )
 
 // An Op is an operation on two elements. It fits in 4 bits.
@@ -43,11 +44,12 @@ type (
 	}
 )
 
-type table [reflect.Complex128 + 1][Custom + 1]Func
+type table [reflect.Struct + 1][Custom + 1]Func
 
 var (
 	portable = table{
-		reflect.Int: integers[int](), reflect.Uint: integers[uint](), reflect.Uintptr: integers[uintptr](),
+		reflect.Bool: {And: and[uint8], Or: or[uint8], Xor: xor[uint8]},
+		reflect.Int:  integers[int](), reflect.Uint: integers[uint](), reflect.Uintptr: integers[uintptr](),
 		reflect.Int8: integers[int8](), reflect.Uint8: integers[uint8](),
 		reflect.Int16: integers[int16](), reflect.Uint16: integers[uint16](),
 		reflect.Int32: integers[int32](), reflect.Uint32: integers[uint32](),
@@ -62,7 +64,7 @@ var (
 // stride is the bytes in one turn of a vector loop.
 const stride = 128
 
-// Find returns the function for a numeric kind, or nil if op is not defined on
+// Find returns the function for a kind of element, or nil if op is not defined on
 // it. It is the fastest for that many bytes, and works for any.
 func Find(op Op, elem reflect.Kind, bytes int) Func {
 	if bytes < stride {
@@ -72,7 +74,7 @@ func Find(op Op, elem reflect.Kind, bytes int) Func {
 }
 
 // Of returns the function that combines with f.
-func Of[T number](f func(a, b T) T) Func {
+func Of[T any](f func(a, b T) T) Func { // any: see element.Of
 	return func(dst, a, b []byte) {
 		d, x, y := views[T](dst, a, b)
 		for i := range d {
@@ -81,22 +83,9 @@ func Of[T number](f func(a, b T) T) Func {
 	}
 }
 
-// Bytes returns the memory of s.
-func Bytes[T number](s []T) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(s))), len(s)*int(unsafe.Sizeof(s[0])))
-}
-
-func view[T number](b []byte) []T {
-	var zero T
-	if len(b) == 0 {
-		return nil
-	}
-	return unsafe.Slice((*T)(unsafe.Pointer(&b[0])), len(b)/int(unsafe.Sizeof(zero)))
-}
-
-func views[T number](dst, a, b []byte) (d, x, y []T) {
-	d = view[T](dst)
-	return d, view[T](a)[:len(d)], view[T](b)[:len(d)]
+func views[T any](dst, a, b []byte) (d, x, y []T) { // any: see element.Of
+	d = element.View[T](dst)
+	return d, element.View[T](a)[:len(d)], element.View[T](b)[:len(d)]
 }
 
 func integers[T integer]() [Custom + 1]Func {

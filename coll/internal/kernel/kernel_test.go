@@ -9,12 +9,14 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/weft-fabric/weft/internal/element"
 )
 
 // noise is random bytes in which no float is a NaN, whose payload is the one
 // thing that may depend on the instruction.
 func noise(random *rand.Rand, n int) []byte {
-	b := Bytes(make([]uint64, n/8+1))[:n]
+	b := element.Bytes(make([]uint64, n/8+1))[:n]
 	for i := range b {
 		if b[i] = byte(random.Uint32()); i%4 == 3 && b[i]&0x7f == 0x7f {
 			b[i] = 0
@@ -27,7 +29,7 @@ func TestBestHasThePortableBits(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	const guard, long = 16, 1<<20 + 400
 	a, b := noise(random, long+2*guard), noise(random, long+2*guard)
-	for elem := reflect.Int; elem <= reflect.Complex128; elem++ {
+	for elem := reflect.Bool; elem <= reflect.Complex128; elem++ {
 		for op := Sum; op < Custom; op++ {
 			if portable[elem][op] == nil {
 				require.Nil(t, Find(op, elem, long))
@@ -56,7 +58,7 @@ func TestSpecialFloats(t *testing.T) {
 	a, b := []float64{math.NaN(), 1, 0, minusZero}, []float64{1, math.NaN(), minusZero, 0}
 	for op, negative := range map[Op]bool{Min: true, Max: false} {
 		got := make([]float64, 4)
-		Find(op, reflect.Float64, stride)(Bytes(got), Bytes(a), Bytes(b))
+		Find(op, reflect.Float64, stride)(element.Bytes(got), element.Bytes(a), element.Bytes(b))
 		require.True(t, math.IsNaN(got[0]) && math.IsNaN(got[1]), "%v: %v", op, got)
 		require.True(t, math.Signbit(got[2]) == negative && math.Signbit(got[3]) == negative, "%v: %v", op, got)
 	}
@@ -68,7 +70,7 @@ func BenchmarkSumFloat64(b *testing.B) {
 			dst, x := make([]float64, 1<<15), slices.Repeat([]float64{1}, 1<<15)
 			b.SetBytes(8 << 15)
 			for b.Loop() {
-				t[reflect.Float64][Sum](Bytes(dst), Bytes(dst), Bytes(x))
+				t[reflect.Float64][Sum](element.Bytes(dst), element.Bytes(dst), element.Bytes(x))
 			}
 			require.EqualValues(b, b.N, dst[len(dst)-1])
 		})

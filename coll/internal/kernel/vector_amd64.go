@@ -41,7 +41,7 @@ func withVectors(t table) table {
 	use(prodFloat32, Prod, reflect.Float32)
 	use(sumInt64, Sum, reflect.Int, reflect.Uint, reflect.Int64, reflect.Uint64, reflect.Uintptr)
 	use(sumInt32, Sum, reflect.Int32, reflect.Uint32)
-	for elem := reflect.Int; elem <= reflect.Uintptr; elem++ {
+	for elem := reflect.Bool; elem <= reflect.Uintptr; elem++ {
 		use(andBits, And, elem)
 		use(orBits, Or, elem)
 		use(xorBits, Xor, elem)
