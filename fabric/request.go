@@ -38,7 +38,8 @@ type Request interface {
 	Cancel()
 	// Notify asks for one [OpRequest] completion with this context on the channel
 	// when the round has ended, in place of a goroutine that waits. Make no more
-	// posts until it has come and Wait has been called.
+	// posts until the round has ended and Wait has been called. A second Notify before
+	// the round's end only replaces the context.
 	Notify(context uint64)
 
 	embedsUnsupportedRequest()

@@ -29,6 +29,8 @@ func requestCases() []*spec {
 			checks: "Ended appends the completions so far, in the order of ending, and leaves them for Wait"},
 		{name: "request/guarded", guarantee: order, variants: mixed, body: guardedReceives,
 			checks: "a Guarded receive takes a message with other Data and leaves its buffer alone, whatever the size and whichever comes first"},
+		{name: "request/inspect", guarantee: order, variants: mixed, needs: fabric.Counters, body: inspectQueues,
+			checks: "a channel that is an Inspector counts the messages that find no receive, and lists them and its posts"},
 		{name: "request/misuse", guarantee: once, variants: oneRank, ranks: 1, needs: fabric.Messages | fabric.Counters | fabric.MultiRecv, body: requestMisuse,
 			checks: "a request of another channel, or with a flag that excludes it, is refused with ErrInvalid"},
 	})
@@ -410,4 +412,30 @@ func guardedReceives(r *rank) {
 			}
 		}
 	}
+}
+
+func inspectQueues(r *rank) {
+	ch, err := r.ep.OpenChannel(fabric.ChannelConfig{Number: 5, Handler: func(fabric.Completion) {}})
+	require.NoError(r, err)
+	inspector, ok := ch.(fabric.Inspector)
+	if !ok {
+		r.skip("the provider's channels are no Inspectors")
+	}
+	arrivals, req := r.counter(), r.request(ch)
+	require.NoError(r, inspector.CountArrivals(arrivals))
+	require.NoError(r, ch.Recv(make([]byte, 3), fabric.RecvOp{Tag: 8, Ignore: 16, Request: req}))
+	r.meet()
+	sends := r.request(ch)
+	for tag := range uint64(2) {
+		require.NoError(r, ch.Send(nil, fabric.SendOp{To: r.other, Tag: tag, Data: 9, Request: sends}))
+	}
+	r.finish(sends, 2)
+	require.NoError(r, arrivals.Wait(r.ctx, 2))
+	require.Equal(r, fabric.Backlog{
+		Posts:     []fabric.Pending{{Op: fabric.OpRecv, Tag: 8, Ignore: 16, Size: 3}},
+		Unmatched: []fabric.Message{{From: r.other, Data: 9}},
+		More:      1,
+	}, inspector.Backlog(1))
+	r.meet()
+	require.NoError(r, ch.Close())
 }

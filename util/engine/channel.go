@@ -63,6 +63,7 @@ type channel struct {
 	parked    container.List[operation] // a receive that waits for room, and all that came after it
 	unparkJob func()
 	readyDue  map[fabric.Peer]bool // see refuseCrowded
+	arrivals  counter              // see CountArrivals
 
 	inEndpoint container.Node[channel]
 }

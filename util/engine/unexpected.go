@@ -88,6 +88,9 @@ func (ep *endpoint) keep(e envelope, payload []byte) *message {
 func (m *message) offer() {
 	q, from := m.queue, m.flow.link.from
 	m.place = q.Messages.Store(m.header.Tag(), from, m)
+	if ch := m.flow.space.owner; ch != nil && ch.arrivals != nil {
+		ch.arrivals.count(nil)
+	}
 	if q.discards.Len() > 0 && q.discards.Find(m.header.Tag(), from) != nil {
 		m.discardAsReceived()
 	} else if !q.unfilled.Empty() {
@@ -263,6 +266,10 @@ func (ch *channel) peek(r *fabric.RecvOp) (seen fabric.Message, found bool, err 
 		m.inClaimed.Owner = m
 		ch.space.claimed.Push(&m.inClaimed)
 	}
+	return m.seen(), true, nil
+}
+
+func (m *message) seen() fabric.Message {
 	h := m.header
-	return fabric.Message{From: m.flow.link.from, Tag: h.Tag(), Data: h.Data(), Size: m.size, Ticket: m.ticket, HasData: h.Has(wire.WithData)}, true, nil
+	return fabric.Message{From: m.flow.link.from, Tag: h.Tag(), Data: h.Data(), Size: m.size, Ticket: m.ticket, HasData: h.Has(wire.WithData)}
 }
