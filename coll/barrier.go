@@ -52,14 +52,17 @@ func (g *Group) planBarrier(op *operation) {
 	default:
 		// The vote may not have ended yet, so the choice is a step of the plan.
 		p.add(step{action: doOffload})
-		if p.team > 1 {
-			p.equalBlocks(0)
+		p.equalBlocks(0)
+		switch {
+		case p.hosts.count > 1:
+			p.throughLeaders(dstBuffer)
+		case p.team > 1:
 			p.inTeams(dstBuffer)
-			return
-		}
-		for d := 1; d < p.size; d *= 2 { // dissemination
-			p.shift(d, span{}, span{})
-			p.wait()
+		default:
+			for d := 1; d < p.size; d *= 2 { // dissemination
+				p.shift(d, span{}, span{})
+				p.wait()
+			}
 		}
 	}
 }

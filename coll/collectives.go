@@ -32,8 +32,8 @@ func Reduce[T any](ctx context.Context, g *Group, dst, src []T, op Op, root int)
 // Allreduce combines the members' src, element by element, into every member's
 // dst, which has the same length. In place, dst is src.
 //
-// The order of combining depends only on the size of the group. So all members
-// get the same bits, on every run, also from floating-point numbers.
+// The result depends only on the inputs and the size of the group, and under [Config.HostOrder]
+// on the hosts. So all members get the same bits, on every run, also from floating-point numbers.
 func Allreduce[T any](ctx context.Context, g *Group, dst, src []T, op Op) error {
 	return g.run(ctx, set(&call{kind: allreduce, op: op}, dst, src))
 }

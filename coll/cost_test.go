@@ -32,32 +32,53 @@ func inStep(nodes []*node, trials []*trial, blocking bool) (err error) {
 }
 
 func TestSuccessAllocatesNothingAndCountsNoError(t *testing.T) {
-	const size = 3
-	nodes := setup{provider: "shm", cq: unlocked, together: true}.open(t, size)
-	for k := barrier; k <= exscan; k++ {
-		for _, blocking := range []bool{false, true} {
-			var byRoot [size][]*trial
-			for root := range byRoot {
+	const size = 4
+	s := setup{provider: "shm", cq: unlocked, together: true}
+	apart := s.revised(1)
+	apart.hosts = []int{0, 1, 0, 0}
+	for _, s := range []setup{s, s.revised(2), apart} {
+		nodes := s.open(t, size)
+		var linking []*trial
+		for rank := range size {
+			linking = append(linking, newTrial(alltoall, rank, size, 1, 0, false))
+		}
+		require.NoError(t, inStep(nodes, linking, false))
+		for k := barrier; k <= exscan; k++ {
+			var rounds [][]*trial // which differ, so that each is planned anew
+			for i := range size {
+				v := variant{kind: k, count: 2, triples: i == 1, sums: i == 2}
+				if k.hasRoot() {
+					v.root = i
+				}
+				if i == 3 {
+					v.count = largeCount(k)
+				}
+				rounds = append(rounds, nil)
 				for rank := range size {
-					byRoot[root] = append(byRoot[root], newTrial(k, rank, size, 2, root, false))
+					rounds[i] = append(rounds[i], v.trial(rank, size))
 				}
 			}
-			var failure error
-			everyRoot := func() {
-				for _, trials := range byRoot {
-					failure = errors.Join(failure, inStep(nodes, trials, blocking))
+			for _, blocking := range []bool{false, true} {
+				var failure error
+				all := func() {
+					for _, trials := range rounds {
+						failure = errors.Join(failure, inStep(nodes, trials, blocking))
+					}
 				}
-			}
-			allocs := testing.AllocsPerRun(50, everyRoot)
-			about := fmt.Sprintf("%v, blocking %v", k, blocking)
-			require.NoError(t, failure, about)
-			require.Zero(t, allocs, about)
-			for _, n := range nodes {
-				require.Zero(t, n.ep.Stats().Errors, about)
+				for range 10 { // the ledger's messages take a while to fill the provider's pools
+					all()
+				}
+				allocs := testing.AllocsPerRun(40, all)
+				about := fmt.Sprintf("%v, blocking %v, %+v", k, blocking, s)
+				require.NoError(t, failure, about)
+				require.Zero(t, allocs, about)
+				for _, n := range nodes {
+					require.Zero(t, n.ep.Stats().Errors, about)
+				}
 			}
 		}
+		require.True(t, nodes[0].BarrierOffloaded())
 	}
-	require.True(t, nodes[0].BarrierOffloaded())
 }
 
 func TestAFloodOfCollectivesIsGivenBack(t *testing.T) {

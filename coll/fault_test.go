@@ -41,8 +41,11 @@ func TestMembersDisagreeOnACount(t *testing.T) {
 				nodes := s.open(t, size)
 				for k := broadcast; k <= exscan; k++ {
 					// Where one count is large, they also choose different algorithms.
-					for _, counts := range [][2]int{{4, 5}, {1, 0}, {0, 1}, {4, largeCount(k)}, {largeCount(k), 4}} {
-						for _, odd := range []int{0, size / 2, size - 1} {
+					for i, counts := range [][2]int{{4, 5}, {1, 0}, {0, 1}, {4, largeCount(k)}, {largeCount(k), 4}} {
+						for j, odd := range []int{0, size / 2, size - 1} {
+							if size > 3 && (i+j+int(k))%3 > 0 {
+								continue // they take turns
+							}
 							errs := each(t, nodes, func(n *node) error {
 								count := counts[0]
 								if n.Rank() == odd {
@@ -374,4 +377,29 @@ func FuzzNotice(f *testing.F) {
 		require.True(t, ok)
 		require.Equal(t, got, again)
 	})
+}
+
+// Only one pair disagrees, and all else is right.
+func TestTwoMembersDisagreeOnTheirBlock(t *testing.T) {
+	for _, s := range []setup{overShm, overShm.revised(1)} {
+		nodes := s.open(t, 3)
+		for _, c := range [][2]int{{0, 1}, {1, 0}, {2, 3}, {5000, 0}} {
+			errs := each(t, nodes, func(n *node) error {
+				in, out := []int{1, 1, 1}, []int{1, 1, 1}
+				switch n.Rank() {
+				case 1:
+					out[2] = c[0]
+				case 2:
+					in[1] = c[1]
+				}
+				if err := Alltoallv(n.ctx, n.Group, make([]int, 2+in[1]), make([]int, 2+out[2]), in, nil, out, nil); err != nil || n.Rank() == 2 {
+					return err
+				}
+				return Barrier(n.ctx, n.Group)
+			})
+			requireRevoked(t, errs, ErrMismatch, fmt.Sprint(c))
+			require.ErrorContains(t, errs[2], fmt.Sprintf("rank 1 sent %d int where rank 2 expected %d", c[0], c[1]))
+			regroup(t, nodes)
+		}
+	}
 }

@@ -115,6 +115,7 @@ type Group struct {
 	wakeCount uint64 // the value of wakes
 
 	crowding   int
+	hosts      *hosts
 	brief      briefContext
 	ledger     *ledger // or nil, and then openings
 	openings   openings
@@ -167,6 +168,7 @@ func NewGroup(ep fabric.Endpoint, cfg Config) (*Group, error) {
 	g.failedFrom, g.revocation.from, g.departure.ticket = math.MaxUint64, math.MaxUint64, math.MaxUint64
 	err := g.enrol(cfg)
 	if err == nil {
+		g.hosts = newHosts(&cfg)
 		err = g.open(cfg.Channel)
 	}
 	if err != nil {

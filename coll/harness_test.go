@@ -44,6 +44,8 @@ type setup struct {
 	cq                 fabric.CQConfig
 	ep                 fabric.EndpointConfig
 	revision, crowding int
+	hosts              []int
+	hostOrder          bool
 	together           bool // the members share a domain and a CQ, so the progress of one serves all
 }
 
@@ -103,6 +105,7 @@ func (s setup) open(t testing.TB, size int) []*node {
 	}
 	for rank, n := range nodes {
 		n.config = Config{Rank: rank, Channel: 1, SingleGoroutine: s.cq.SingleGoroutine, Revision: s.revision, Crowding: s.crowding}
+		n.config.Hosts, n.config.HostOrder = s.hosts, s.hostOrder
 		n.config.Members, err = vectors[rank].InsertAll(names)
 		require.NoError(t, err)
 		n.Group, err = NewGroup(n.ep, n.config)

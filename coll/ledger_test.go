@@ -20,9 +20,12 @@ func (s setup) revised(crowding int) setup {
 }
 
 func TestTeamsAgreeWithSerialReference(t *testing.T) {
-	for _, c := range [][2]int{{1, 4}, {2, 1}, {2, 2}, {3, 2}, {5, 1}, {6, 100}, {7, 2}, {8, 4}, {11, 3}, {19, 4}} {
+	for _, c := range [][2]int{{1, 4}, {2, 1}, {2, 2}, {3, 2}, {5, 1}, {6, 100}, {4, 1}, {7, 2}, {8, 4}, {9, 1}, {11, 3}, {16, 2}, {19, 4}, {24, 8}} {
 		t.Run(fmt.Sprint(c[0], " members, crowding ", c[1]), func(t *testing.T) {
 			s := setup{provider: "sockets", ep: fabric.EndpointConfig{Window: 32 << 10}}
+			if c[0] > 6 {
+				s.provider = "shm" // which is quicker
+			}
 			must(t, s.revised(c[1]).open(t, c[0]), (*node).everything)
 		})
 	}
@@ -80,10 +83,14 @@ func TestRevision2SendsFewerMessages(t *testing.T) {
 func TestTheLedgerFindsEveryDisagreement(t *testing.T) {
 	for name, s := range map[string]setup{
 		"sockets": {provider: "sockets", crowding: 4}, "shm": overShm, "unlocked": {provider: "shm", cq: unlocked, crowding: 2},
-		"released": {provider: "released", ep: smallest},
+		"released": {provider: "released", ep: smallest}, "hosts": {provider: "shm", hosts: inTurn(7, 3)},
 	} {
 		for _, size := range []int{2, 7} {
 			t.Run(fmt.Sprint(name, "/", size), func(t *testing.T) {
+				s := s
+				if s.hosts != nil {
+					s.hosts = s.hosts[:size]
+				}
 				nodes, random := s.revised(s.crowding).open(t, size), rand.New(rand.NewPCG(1, 2))
 				for round := range 60 {
 					// One member makes another call, after some that all agree on.

@@ -11,7 +11,7 @@ const (
 	splitBroadcastSize = 256 << 10
 	// From this mean block, an allgather is a ring.
 	ringAllgatherBlock = 32 << 10
-	// From this block, gather and scatter skip the tree.
+	// From this block, gather and scatter skip the tree, and an allgather the hosts' leaders.
 	directBlock = 8 << 10
 	// Up to this block, and from this many members, alltoall forwards blocks.
 	forwardedAlltoallBlock   = 256
@@ -36,12 +36,14 @@ type plan struct {
 	// For making the plan.
 	rank, size int
 	team       int // see plan_team.go
+	hosts      *hosts
 	greets     bool
 	phase      uint16 // goes in the tag
 	newRound   bool
 	bounds     []int // block i is the bytes from bounds[i] to bounds[i+1]
 	order      []int
 	in, out    []block // of dst and src, if they are uneven
+	pieces     []piece // see plan_spread.go
 }
 
 type action uint8
@@ -89,33 +91,38 @@ func (s span) slice(lo, hi int) span { return span{buffer: s.buffer, off: s.off 
 // block returns the i'th piece of n bytes.
 func (s span) block(i, n int) span { return s.slice(i*n, (i+1)*n) }
 
-func (g *Group) makePlan(op *operation, c *call, block int) {
+// makePlan is for a call with blocks of n bytes.
+func (g *Group) makePlan(op *operation, c *call, n int) {
 	p := &op.plan
 	p.reset(g)
 	switch c.kind {
 	case barrier:
 		g.planBarrier(op)
 	case broadcast:
-		p.broadcast(block, c.root)
+		p.broadcast(n, c.width, c.root)
 	case reduce, allreduce:
-		p.reduce(c, dstSpan(block), op.shape.inPlace)
+		p.reduce(c, dstSpan(n), op.shape.inPlace)
 	case scan, exscan:
-		p.scan(block, c.kind == exscan)
+		p.scan(n, c.kind == exscan)
 	case allgather:
-		p.equalBlocks(block)
-		p.allgather(dstBuffer)
+		p.in = p.in[:0]
+		for rank := range p.size {
+			p.in = append(p.in, block{span: dstSpan(0).block(rank, n)})
+		}
+		p.allgather()
 	case gather:
-		p.gather(block, c.root)
+		p.gather(n, c.root)
 	case scatter:
-		p.scatter(block, c.root)
+		p.scatter(n, c.root)
 	case alltoall:
-		p.alltoall(block, op.shape.inPlace)
+		p.alltoall(n, op.shape.inPlace)
 	}
 }
 
 func (p *plan) reset(g *Group) {
 	p.steps, p.bounds, p.scratch, p.phase, p.newRound = p.steps[:0], append(p.bounds[:0], 0), 0, 0, false
 	p.rank, p.size, p.greets = g.rank, g.Size(), g.ledger == nil
+	p.hosts, p.pieces = g.hosts, p.pieces[:0]
 	p.team = 1 << log2(min(g.crowding, maxTeam, p.size))
 }
 

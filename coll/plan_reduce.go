@@ -19,6 +19,10 @@ type reduction struct {
 }
 
 func (p *plan) reduce(c *call, result span, inPlace bool) {
+	if p.hosts.count > 1 {
+		p.reduceByHost(c, result, inPlace)
+		return
+	}
 	n := len(c.src)
 	r := reduction{plan: p, root: c.root, all: c.kind != reduce, width: c.width, cur: srcSpan(n), acc: result}
 	r.places = 1 << log2(p.size)
@@ -153,13 +157,6 @@ func (r *reduction) halve(place, d, lo, hi int) bool {
 		r.recv(partner, r.acc.slice(giveLo, giveHi))
 	}
 	return !yields
-}
-
-func (p *plan) reduceScatter(c *call) {
-	result, own := p.temp(len(c.src)), p.out[p.rank]
-	p.reduce(c, result, false)
-	p.wait()
-	p.copy(dstSpan(own.len), result.slice(own.off, own.off+own.len))
 }
 
 // scan doubles the run of ranks that each member has combined, which ends with its own. The

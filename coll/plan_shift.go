@@ -2,8 +2,46 @@ package coll
 
 // The collectives in which all members send to all, by shifts round the ring.
 
-// allgather fills a buffer with the blocks that p.bounds describes.
-func (p *plan) allgather(buffer uint8) {
+// allgather fills the blocks of p.in. If they do not lie end to end in the order in which
+// they travel, it gathers in scratch.
+func (p *plan) allgather() {
+	total := 0
+	for _, b := range p.in {
+		total += b.len
+	}
+	leaders := p.hosts.count > 1 && total < directBlock*p.size
+	nth := func(i int) span {
+		if leaders {
+			i = p.hosts.seated[i]
+		}
+		return p.in[i].span
+	}
+	buffer := uint8(dstBuffer)
+	for i := range p.size {
+		if nth(i).off != p.bounds[i] {
+			buffer = scratchBuffer
+		}
+		p.bounds = append(p.bounds, p.bounds[i]+nth(i).len)
+	}
+	switch {
+	case leaders:
+		p.throughLeaders(buffer)
+	case p.hosts.count > 1:
+		p.allgatherByHost(buffer)
+	default:
+		p.allgatherByShifts(buffer)
+	}
+	if buffer == scratchBuffer {
+		p.temp(total)
+		p.wait()
+		for i := range p.size {
+			p.copy(nth(i), p.blocks(buffer, i, 1))
+		}
+	}
+}
+
+// allgatherByShifts fills a buffer with the blocks that p.bounds describes.
+func (p *plan) allgatherByShifts(buffer uint8) {
 	small := p.bounds[p.size] < ringAllgatherBlock*p.size
 	if small && p.team > 1 {
 		p.inTeams(buffer)
@@ -28,25 +66,6 @@ func (p *plan) allgather(buffer uint8) {
 		n := min(d, p.size-d)
 		p.wait()
 		p.shift(d, p.blocks(buffer, p.ahead(1-n), n), p.blocks(buffer, p.ahead(1-n-d), n))
-	}
-}
-
-// allgatherv gathers in scratch if the blocks do not lie end to end in dst.
-func (p *plan) allgatherv() {
-	packed := true
-	for rank, b := range p.in {
-		packed = packed && b.off == p.bounds[rank]
-		p.bounds = append(p.bounds, p.bounds[rank]+b.len)
-	}
-	if packed {
-		p.allgather(dstBuffer)
-		return
-	}
-	p.temp(p.bounds[p.size])
-	p.allgather(scratchBuffer)
-	p.wait()
-	for rank, b := range p.in {
-		p.copy(b.span, p.blocks(scratchBuffer, rank, 1))
 	}
 }
 

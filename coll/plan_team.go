@@ -14,8 +14,7 @@ func (p *plan) teamOf(rank int) (leader, end int) {
 	return leader, min(leader+p.team, p.size)
 }
 
-// inTeams has the leaders fill a buffer by Bruck's algorithm, in which each holds the
-// blocks of the d teams that end with its own. With empty blocks it is a barrier.
+// inTeams has the leaders fill a buffer. With empty blocks it is a barrier.
 func (p *plan) inTeams(buffer uint8) {
 	leader, end := p.teamOf(p.rank)
 	own, all := p.blocks(buffer, p.rank, 1), p.blocks(buffer, 0, p.size)
@@ -30,21 +29,29 @@ func (p *plan) inTeams(buffer uint8) {
 	}
 	p.copy(own, srcSpan(own.len))
 
-	teams, team := (p.size+p.team-1)/p.team, leader/p.team
-	leaderOf := func(ahead int) int { return (team + ahead + 2*teams) % teams * p.team }
+	p.amongLeaders(buffer, (p.size+p.team-1)/p.team, leader/p.team, func(team int) (int, int) { return team * p.team, team * p.team })
+	p.wait()
+	for rank := leader + 1; rank < end; rank++ {
+		p.send(rank, all)
+	}
+}
+
+// amongLeaders is Bruck's algorithm, in which each leader holds the blocks of the d teams that
+// end with its own.
+func (p *plan) amongLeaders(buffer uint8, teams, own int, start func(team int) (leader, block int)) {
+	ahead := func(d int) (leader, block int) { return start((own + d + 2*teams) % teams) }
 	ofTeams := func(first, n int) span {
-		from, to := leaderOf(first), leaderOf(first+n)
+		_, from := ahead(first)
+		_, to := ahead(first + n)
 		return p.blocks(buffer, from, (to-from+p.size)%p.size)
 	}
 	for d := 1; d < teams; d *= 2 {
 		n := min(d, teams-d)
+		to, _ := ahead(d)
+		from, _ := ahead(-d)
 		p.wait()
-		p.send(leaderOf(d), ofTeams(1-n, n))
-		p.recv(leaderOf(-d), ofTeams(1-n-d, n))
-	}
-	p.wait()
-	for rank := leader + 1; rank < end; rank++ {
-		p.send(rank, all)
+		p.send(to, ofTeams(1-n, n))
+		p.recv(from, ofTeams(1-n-d, n))
 	}
 }
 

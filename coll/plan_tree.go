@@ -51,8 +51,12 @@ func (t tree) children() iter.Seq2[int, int] {
 	}
 }
 
-func (p *plan) broadcast(n, root int) {
+func (p *plan) broadcast(n, width, root int) {
 	p.greet()
+	if p.hosts.count > 1 {
+		p.broadcastByHost(n, width, root)
+		return
+	}
 	t := p.tree(root, false)
 	split := n >= splitBroadcastSize && p.size > 2 && p.team == 1
 	part := func(node, extent int) span {

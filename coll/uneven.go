@@ -59,7 +59,7 @@ func (g *Group) prepareUneven(op *operation, c *call) (err error) {
 	switch c.kind {
 	case allgatherv:
 		detail = hashCounts(p.in)
-		p.allgatherv()
+		p.allgather()
 	case reduceScatter:
 		detail = hashCounts(p.out)
 		p.reduceScatter(c)
