@@ -2,10 +2,12 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strconv"
@@ -17,6 +19,7 @@ import (
 
 	"github.com/weft-fabric/weft/comm"
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/waits"
 	"github.com/weft-fabric/weft/pmi"
 	"github.com/weft-fabric/weft/prov/sockets"
 )
@@ -31,6 +34,7 @@ var helpers = map[string]func(args []string) error{
 	"test-escape":   escape,
 	"test-leave":    leaveEarly,
 	"test-steps":    takeSteps,
+	"test-host":     execAsHost,
 }
 
 func exchangeValues([]string) error {
@@ -96,6 +100,13 @@ func takeSteps(steps []string) error {
 			for _, err := os.Stat(text); err != nil; _, err = os.Stat(text) {
 				time.Sleep(5 * time.Millisecond)
 			}
+		case "report": // when asked, that it waits for a rank
+			asked := make(chan os.Signal, 1)
+			signal.Notify(asked, unix.SIGUSR1)
+			fmt.Println("waiting")
+			<-asked
+			report, _ := json.Marshal(waits.Report{Rank: c.Rank(), Calls: []string{strings.Repeat("Recv", 500)}, Waits: []waits.Wait{{Ranks: []int{number}}}})
+			err = c.Put(ctx, waits.Key(c.Rank(), 0), report)
 		case "panic":
 			panic(text)
 		case "say":
@@ -178,12 +189,24 @@ func execWithLoopback(args []string) error {
 	return unix.Exec(args[0], args, os.Environ())
 }
 
+// execAsHost gives its new namespaces their /proc, hides the folder args[0] from them, and runs the rest.
+func execAsHost(args []string) error {
+	if err := errors.Join(unix.Mount("", "/proc", "proc", 0, ""), unix.Mount("", args[0], "tmpfs", 0, "")); err != nil {
+		return err
+	}
+	return unix.Exec(args[1], args[1:], nil)
+}
+
+// execOnOneCPU runs a command of weft, or a program that is given by its whole path.
 func execOnOneCPU(args []string) error {
 	runtime.LockOSThread()
 	if err := pin(0); err != nil {
 		return err
 	}
-	return unix.Exec(self, append([]string{self}, args...), os.Environ())
+	if !filepath.IsAbs(args[0]) {
+		args = append([]string{self}, args...)
+	}
+	return unix.Exec(args[0], args, os.Environ())
 }
 
 // withFaulty, in the environment, adds a provider that looks fine and cannot open.

@@ -48,12 +48,17 @@ func TestHydraAndARankThatLeavesEarly(t *testing.T) {
 	assert.Contains(t, e.stderr, "rank 2 died, or exited without Close")
 }
 
-func TestHeatHasOneChecksum(t *testing.T) {
+func buildProgram(t *testing.T, folder, pkg string) string {
 	if _, err := exec.LookPath("go"); err != nil {
-		t.Skip("the go command is needed to build the example")
+		t.Skip("the go command is needed to build", pkg)
 	}
-	heat := filepath.Join(t.TempDir(), "heat")
-	succeed(t, exec.Command("go", "build", "-buildvcs=false", "-o", heat, "github.com/weft-fabric/weft/examples/heat"))
+	path := filepath.Join(folder, filepath.Base(pkg))
+	succeed(t, exec.Command("go", "build", "-buildvcs=false", "-o", path, "github.com/weft-fabric/weft/"+pkg))
+	return path
+}
+
+func TestHeatHasOneChecksum(t *testing.T) {
+	heat := buildProgram(t, t.TempDir(), "examples/heat")
 	program := []string{heat, "--size", "101", "--steps", "40"}
 
 	alone := exec.Command(heat, program[1:]...)

@@ -1,5 +1,5 @@
 // Weft shows, checks and measures the fabric providers of this machine, and
-// starts parallel jobs on it.
+// starts parallel jobs.
 //
 // Usage:
 //

@@ -156,19 +156,24 @@ func TestRunPassesOnSignals(t *testing.T) {
 	}
 }
 
-func TestRunOnATerminal(t *testing.T) {
+func openTerminal(t *testing.T) (keyboard, terminal *os.File) {
 	keyboard, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
 	if err != nil {
 		t.Skip("no pseudo-terminals:", err)
 	}
-	defer func() { assert.NoError(t, keyboard.Close()) }()
+	t.Cleanup(func() { assert.NoError(t, keyboard.Close()) })
 	require.NoError(t, unix.IoctlSetPointerInt(int(keyboard.Fd()), unix.TIOCSPTLCK, 0))
 	number, err := unix.IoctlGetInt(int(keyboard.Fd()), unix.TIOCGPTN)
 	require.NoError(t, err)
-	terminal, err := os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|unix.O_NOCTTY, 0)
+	terminal, err = os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|unix.O_NOCTTY, 0)
 	require.NoError(t, err)
-	defer func() { assert.NoError(t, terminal.Close()) }()
+	t.Cleanup(func() { assert.NoError(t, terminal.Close()) })
+	return keyboard, terminal
+}
 
+func TestRunOnATerminal(t *testing.T) {
+	t.Parallel()
+	keyboard, terminal := openTerminal(t)
 	cmd := weft(t, "run", "-n", "1", "--grace", "1h", "sh", "-c", `read line; echo "$line"; exec "$0" test-signals`, self)
 	cmd.Stdin, cmd.SysProcAttr = terminal, &syscall.SysProcAttr{Setsid: true, Setctty: true}
 	r := start(t, cmd)

@@ -4,12 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/weft-fabric/weft/internal/launch/internal/local"
 	"github.com/weft-fabric/weft/internal/pmiserver"
+	"github.com/weft-fabric/weft/internal/waits"
 )
 
 // When one rank fails, those that lose it fail too, and often exit before it does.
@@ -21,6 +23,8 @@ const (
 	// failingKey, with its rank after it, is put by a rank that is about to fail,
 	// before it closes any link.
 	failingKey = "weft-failing-"
+	// finishedKey is put in the same way by a rank that closes the world.
+	finishedKey = "weft-finished-"
 	// together is the time within which news from two ranks may come in either order.
 	together = 250 * time.Millisecond
 
@@ -35,6 +39,9 @@ type failure struct {
 	struck bool // by a signal that the loss of a peer does not bring about
 }
 
+// mayFollow reports whether f may come of losing a peer. A Go program then exits with 1, or panics with 2.
+func (f *failure) mayFollow() bool { return f.rank != nobody && f.status <= 2 }
+
 type rank struct {
 	host       *host
 	left       time.Time // when it first showed that it was leaving the job
@@ -48,12 +55,14 @@ type rank struct {
 type blame struct {
 	failure  *failure
 	stranded *failure // takes effect if the missing rank gives no better reason
+	departed int      // ranks that have shown that they are leaving
 	quitters []int    // ranks that exited with 0 by themselves, in that order
 }
 
-func (r *rank) leave() {
+func (j *job) leave(r *rank) {
 	if r.left.IsZero() {
 		r.left = time.Now()
+		j.departed++
 	}
 }
 
@@ -66,11 +75,16 @@ func (j *job) name(number int) string {
 }
 
 // watchPut sees each value before its rank has the answer, and so before all that follows from it.
-func (j *job) watchPut(number int, key string, _ []byte) (discard bool) {
-	if key == failingKey+strconv.Itoa(number) {
+func (j *job) watchPut(number int, key string, value []byte) (discard bool) {
+	if strings.HasPrefix(key, waits.KeyPrefix) {
+		j.post(func() { j.takeReport(number, key, value) })
+		return true
+	}
+	if prefix, ok := strings.CutSuffix(key, strconv.Itoa(number)); ok && (prefix == failingKey || prefix == finishedKey) {
 		j.post(func() {
-			j.ranks[number].failing = true
-			j.ranks[number].leave()
+			r := &j.ranks[number]
+			r.failing = r.failing || prefix == failingKey
+			j.leave(r)
 		})
 	}
 	return false
@@ -84,10 +98,8 @@ func (j *job) fail(f *failure) {
 	j.failure = f
 	var spared []int
 	reprieve, grace := j.grace(failureGrace), j.grace(failureGrace)
-	// A Go program that has lost a peer exits with 1, or with 2 if it panics.
-	mayFollow := f.rank != nobody && f.status <= 2
 	for number, r := range j.ranks {
-		if !r.exited && (r.failing || r.abort != nil || mayFollow && !r.left.IsZero()) {
+		if !r.exited && (r.failing || r.abort != nil || f.mayFollow() && !r.left.IsZero()) {
 			if spared = append(spared, number); r.failing {
 				reprieve = j.grace(interruptGrace)
 			}
@@ -151,7 +163,7 @@ func (j *job) likelier(a, b *failure) bool {
 
 func (j *job) exited(e local.Event) {
 	r := &j.ranks[e.Rank]
-	r.leave()
+	j.leave(r)
 	r.exited, r.ended = true, e.Ended
 	j.server.Leave(e.Rank)
 	f := &failure{status: e.Status.ExitStatus(), rank: e.Rank}
@@ -174,6 +186,25 @@ func (j *job) exited(e local.Event) {
 	}
 }
 
+// hostLost takes the blame from a rank that may have failed over the loss.
+func (j *job) hostLost(h *host, err error) {
+	f, hadRanks := &failure{status: 1, reason: err.Error(), rank: nobody}, false
+	for number := range j.ranks {
+		if r := &j.ranks[number]; r.host == h && !r.exited {
+			r.exited, hadRanks = true, true
+			j.server.Leave(number)
+		}
+	}
+	switch {
+	case j.failure == nil:
+		j.fail(f)
+	case hadRanks && j.failure.mayFollow():
+		j.failure = f
+	default:
+		j.say(f.reason)
+	}
+}
+
 // served takes the end of a rank's talk with the server.
 func (j *job) served(number int, err error) {
 	var abort *pmiserver.AbortError
@@ -183,13 +214,13 @@ func (j *job) served(number int, err error) {
 	switch {
 	case err == nil: // its exit status will tell
 		if j.server.Joined(number) {
-			r.leave()
+			j.leave(r)
 		}
 	case errors.Is(err, pmiserver.ErrUnfinished):
-		r.leave()
+		j.leave(r)
 		r.unfinished = true
 	case errors.As(err, &abort):
-		r.leave()
+		j.leave(r)
 		r.abort, f.status = f, max(int(uint8(abort.Status)), 1)
 		if j.failure != nil && j.failure.rank == number {
 			j.failure = f // its exit overtook its request
@@ -205,7 +236,7 @@ func (j *job) served(number int, err error) {
 		}
 	default:
 		j.fail(f)
-		r.leave()
+		j.leave(r)
 	}
 }
 
@@ -213,7 +244,9 @@ func (j *job) served(number int, err error) {
 // the true cause, although it has not failed.
 func (j *job) verdict() (int, string) {
 	f := j.failure
-	if f.rank == nobody {
+	if f == nil {
+		return 0, ""
+	} else if f.rank == nobody {
 		return f.status, f.reason
 	}
 	for number, r := range j.ranks {

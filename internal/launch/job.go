@@ -20,10 +20,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft-fabric/weft/internal/hostfile"
 	"github.com/weft-fabric/weft/internal/launch/internal/keeper"
 	"github.com/weft-fabric/weft/internal/launch/internal/lines"
 	"github.com/weft-fabric/weft/internal/launch/internal/local"
 	"github.com/weft-fabric/weft/internal/pmiserver"
+	"github.com/weft-fabric/weft/internal/waits"
 )
 
 // MaxRanks is the size of the largest job.
@@ -33,10 +35,13 @@ const MaxRanks = 4096
 type Config struct {
 	Command []string
 	Size    int
-	Label   bool          // put the rank before each line
-	Bind    bool          // give each rank its share of the processors
-	Timeout time.Duration // for the whole job, unless it is 0
-	Grace   time.Duration // from a signal that ends the job to SIGKILL; 0 for the defaults
+	Hosts   []hostfile.Host // with all the ranks among them; nil for this machine
+	RSH     string          // the command that reaches a host; "" for ssh, and none for this machine
+	Shared  bool            // the hosts have weft and the program at the same paths
+	Label   bool            // put the rank before each line
+	Bind    bool            // give each rank its share of the processors
+	Timeout time.Duration   // for the whole job, unless it is 0
+	Grace   time.Duration   // from a signal that ends the job to SIGKILL; 0 for the defaults
 }
 
 // The defaults of Config.Grace.
@@ -44,6 +49,8 @@ const (
 	failureGrace   = 2 * time.Second // after a failure
 	interruptGrace = 5 * time.Second // after a signal or the timeout, and for a rank that panics
 )
+
+const messagePrefix = "weft run: "
 
 // filterTime is the least that filters get, after a job that went well.
 const filterTime = 10 * time.Second
@@ -56,27 +63,32 @@ type job struct {
 	events         chan func()
 	ranks          []rank
 	hosts          []*host
+	remotes        *remotes // nil without a list of hosts
 
-	busy, unfinished int // hosts that are not idle yet; not finished yet
-	copiers          int // goroutines with output or a verdict still to deliver
-	finishing        bool
-	abandoned        bool // we wait for output no longer
+	unready, busy, unfinished int // hosts that are not ready yet; not idle; not finished
+	connections               int // to hosts
+	copiers                   int // goroutines with output or a verdict still to deliver
+	finishing                 bool
+	abandoned                 bool // we wait for output no longer
 
 	blame
 	interruption
+	reports
 }
 
 // A host is where some of the ranks run.
 type host struct {
-	name           string // "" without a list of hosts
-	orders         chan local.Order
-	idle, finished bool
-	paused         bool
+	name                  string // "" without a list of hosts
+	orders                chan local.Order
+	hangUp                func() // nil unless it has an agent
+	ready, idle, finished bool
+	paused                bool
 }
 
 // Serve returns at once, unless [Run] started this process to help it.
 func Serve() {
 	keeper.Serve()
+	serveAgent()
 }
 
 // Run runs a job to its end, and returns the status to exit with. If that is
@@ -84,7 +96,7 @@ func Serve() {
 func Run(cfg Config) int {
 	j := &job{
 		Config: cfg, server: pmiserver.New("weft_"+strconv.Itoa(os.Getpid()), cfg.Size),
-		events: make(chan func(), 256), ranks: make([]rank, cfg.Size),
+		events: make(chan func(), 256), ranks: make([]rank, cfg.Size), reports: reports{collector: waits.New(cfg.Size)},
 	}
 	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE) // a closed output is then an error
 	j.stdout, j.stderr = openOutputs(func(err error) { j.post(func() { j.outputFailed(err) }) })
@@ -94,15 +106,19 @@ func Run(cfg Config) int {
 		j.after(cfg.Timeout, j.timeOut)
 	}
 
-	j.startHere()
+	if cfg.Hosts == nil {
+		j.startHere()
+	} else if err := j.startRemotes(); err != nil {
+		j.fail(&failure{status: 1, reason: err.Error(), rank: nobody})
+	}
 	j.serveUntil(func() bool { return j.unfinished == 0 })
 	j.server.Leave(0) // frees those that wait for a rank that never started
 	j.awaitOutput()
-	if j.failure == nil {
-		return 0
-	}
+	j.stopRemotes()
 	status, reason := j.verdict()
-	j.say(reason)
+	if status != 0 {
+		j.say(reason)
+	}
 	j.awaitOutput()
 	return status
 }
@@ -138,7 +154,7 @@ func (j *job) spawn(copier func()) {
 func (j *job) say(text string) {
 	j.spawn(func() {
 		w := j.stderr.Writer("")
-		fmt.Fprintf(w, "weft run: %s\n", text)
+		fmt.Fprintln(w, messagePrefix+text)
 		_ = w.Close()
 	})
 }
@@ -149,6 +165,7 @@ func (j *job) addHost(name string, ranks []int) *host {
 		j.ranks[number].host = h
 	}
 	j.hosts = append(j.hosts, h)
+	j.unready++
 	j.busy++
 	j.unfinished++
 	return h
@@ -175,10 +192,7 @@ func (j *job) startHere() {
 	here.Attach = func(number int, s local.Streams) { j.post(func() { j.attach(number, s) }) }
 	go func() {
 		clean := here.Run()
-		j.post(func() {
-			j.abandoned = j.abandoned || !clean // a survivor may hold a pipe for ever
-			j.hostFinished(h)
-		})
+		j.post(func() { j.hostSwept(h, clean) })
 	}()
 }
 
@@ -204,10 +218,15 @@ func (j *job) handle(h *host, e local.Event) {
 		e.Text = "host " + h.name + ": " + e.Text
 	}
 	switch e.Kind {
+	case local.Ready:
+		// No rank starts before every host has shown that it can run its own.
+		if h.ready, j.unready = true, j.unready-1; j.unready == 0 && j.failure == nil {
+			j.order(local.Order{Kind: local.Start})
+		}
 	case local.Exited:
 		j.exited(e)
 	case local.Failed:
-		j.fail(&failure{status: int(e.Status), reason: e.Text, rank: nobody})
+		j.fail(&failure{status: max(int(uint8(e.Status)), 1), reason: e.Text, rank: nobody})
 	case local.Warned:
 		j.say(e.Text)
 	case local.Paused:
@@ -226,16 +245,29 @@ func (j *job) hostIdle(h *host) {
 	}
 }
 
+func (j *job) hostSwept(h *host, clean bool) {
+	j.abandoned = j.abandoned || !clean // a survivor may hold a pipe for ever
+	j.hostFinished(h)
+}
+
 func (j *job) hostFinished(h *host) {
-	j.hostIdle(h)
-	h.finished = true
-	j.unfinished--
+	if !h.finished {
+		h.finished = true
+		j.unfinished--
+		j.hostIdle(h)
+	}
 }
 
 // order gives every host an order. It never waits: in a flood of signals, some are dropped.
 func (j *job) order(o local.Order) {
 	for _, h := range j.hosts {
-		if !h.finished && (o.Kind != local.Pass || len(h.orders) < cap(h.orders)/2) {
+		switch {
+		case h.finished:
+		case !h.ready && h.hangUp != nil:
+			if o.Kind == local.End || o.Kind == local.Finish {
+				h.hangUp()
+			}
+		case o.Kind != local.Pass || len(h.orders) < cap(h.orders)/2:
 			h.orders <- o
 		}
 	}

@@ -1,7 +1,6 @@
 package launch
 
 import (
-	"fmt"
 	"os"
 	"os/signal"
 	"slices"
@@ -26,8 +25,6 @@ const (
 	echoTime = 500 * time.Millisecond
 	// pauseTime is how long we wait for the hosts to pass on SIGTSTP, before we stop.
 	pauseTime = time.Second
-	// timeoutStatus is that of timeout(1).
-	timeoutStatus = 124
 )
 
 // An interruption is what signals and the timeout have done to a job.
@@ -61,7 +58,7 @@ func (j *job) passOn(s syscall.Signal, at time.Time) {
 	case s == unix.SIGTSTP:
 		j.pausing = true
 		for _, h := range j.hosts {
-			h.paused = h.finished
+			h.paused = h.finished || !h.ready
 		}
 		j.order(local.Order{Kind: local.Pass, Signal: s})
 		j.after(pauseTime, j.stop)
@@ -69,9 +66,16 @@ func (j *job) passOn(s syscall.Signal, at time.Time) {
 		j.signalled = at
 		j.interrupt(s, &failure{status: 128 + int(s), reason: "the job was ended by " + unix.SignalName(s), rank: nobody})
 	case at.Sub(j.signalled) > echoTime && !j.impatient:
-		j.impatient, j.finishing = true, true
-		j.order(local.Order{Kind: local.Finish})
+		j.impatient = true
+		j.killAll()
 	}
+}
+
+// killAll waits for no filter, and hardly for a host that does not answer.
+func (j *job) killAll() {
+	j.finishing = true
+	j.order(local.Order{Kind: local.Finish})
+	j.after(hangUpTime, j.hangUp)
 }
 
 func (j *job) hostPaused(h *host) {
@@ -98,12 +102,6 @@ func (j *job) interrupt(s syscall.Signal, f *failure) {
 		j.finish()
 		j.order(local.Order{Kind: local.Finish, Linger: failureGrace})
 		// Filters that wait for a reader who takes nothing would keep us for ever.
-		j.after(2*failureGrace, func() { j.order(local.Order{Kind: local.Finish}) })
+		j.after(2*failureGrace, j.killAll)
 	})
-}
-
-func (j *job) timeOut() {
-	if !j.interrupted {
-		j.interrupt(unix.SIGTERM, &failure{status: timeoutStatus, reason: fmt.Sprintf("the job timed out after %v (--timeout)", j.Timeout), rank: nobody})
-	}
 }

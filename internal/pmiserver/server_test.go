@@ -80,12 +80,35 @@ func TestStoreIsBounded(t *testing.T) {
 
 // FuzzServe checks that each reply is one well-formed line, and has a request.
 func FuzzServe(f *testing.F) {
-	f.Add("cmd=init pmi_version=1\ncmd=put kvsname=job key=a value=b\ncmd=barrier_in\ncmd=get kvsname=job key=a\ncmd=abort\n")
+	f.Add("cmd=init pmi_version=1\ncmd=put kvsname=job key=a.0 value=z00\ncmd=barrier_in\ncmd=get kvsname=job key=a\ncmd=abort\n")
 	f.Fuzz(func(t *testing.T, requests string) {
-		replies, _ := talk(New("job", 1), requests)
+		s := New("job", 1)
+		s.Watch(func(int, string, []byte) bool { return true })
+		replies, _ := talk(s, requests)
 		require.LessOrEqual(t, strings.Count(replies, "\n"), strings.Count(requests, "\n"))
 		for line := range strings.Lines(replies) {
 			require.NotEmpty(t, pmiwire.Parse(line)["cmd"])
 		}
 	})
+}
+
+func TestWatcherSeesWholeValuesAndMayDiscardThem(t *testing.T) {
+	s, seen := New("job", 1), map[string]string{}
+	s.Watch(func(_ int, key string, value []byte) bool {
+		seen[key] = string(value)
+		return key != "kept"
+	})
+	var requests strings.Builder
+	for i := range 5000 { // more than a rank may store
+		fmt.Fprintf(&requests, "cmd=put kvsname=job key=%d.0 value=m%01000d\ncmd=put kvsname=job key=%[1]d.1 value=z21\n", i, 0)
+	}
+	for _, put := range []string{"kept.0 value=z6869", "gap.1 value=z00", "nohex.0 value=zz", "plain value=z"} {
+		requests.WriteString("cmd=put kvsname=job key=" + put + "\n")
+	}
+	replies, _ := talk(s, requests.String())
+	require.NotContains(t, replies, "rc=-1")
+	require.Len(t, seen, 5001)
+	require.Equal(t, strings.Repeat("\x00", 500)+"!", seen["4999"])
+	require.Equal(t, "hi", seen["kept"])
+	require.Len(t, s.values, 4)
 }

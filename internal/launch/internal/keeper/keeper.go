@@ -1,13 +1,12 @@
-// Package keeper cleans up after a launcher that was killed with SIGKILL, which
-// the launcher itself cannot.
+// Package keeper does for a launcher what it cannot do itself: clean up after
+// SIGKILL, and show that it is alive while it is stopped.
 package keeper
 
 import (
 	"crypto/rand"
-	"io"
+	"encoding/gob"
 	"os"
 	"os/signal"
-	"strings"
 	"syscall"
 	"time"
 
@@ -27,6 +26,15 @@ type Keeper struct {
 	Mark string
 
 	lifeline *os.File
+	duties   *gob.Encoder // on it: one cleanUp, and then standIns
+}
+
+type cleanUp struct{ Mark, Folder string }
+
+type standIn struct {
+	FD   int
+	Pipe proc.Pipe
+	Ping []byte
 }
 
 // Start starts a keeper, which also removes folder, unless that is "".
@@ -46,7 +54,8 @@ func Start(folder string) (*Keeper, error) {
 	})
 	_ = unix.Close(fds[1])
 	if err == nil {
-		_, err = k.lifeline.WriteString(k.Mark + " " + folder)
+		k.duties = gob.NewEncoder(k.lifeline)
+		err = k.duties.Encode(cleanUp{k.Mark, folder})
 	}
 	if err == nil {
 		_, err = k.lifeline.Read(make([]byte, 1)) // from then on it ignores what its group is sent
@@ -56,6 +65,17 @@ func Start(folder string) (*Keeper, error) {
 		return nil, err
 	}
 	return k, nil
+}
+
+// StandIn has the keeper write ping to a pipe twice a second while this process is
+// stopped, for as long as the pipe is open here. It is safe for many goroutines.
+func (k *Keeper) StandIn(pipe *os.File, ping []byte) {
+	if raw, err := pipe.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			id, _ := proc.PipeAt(os.Getpid(), int(fd))
+			_ = k.duties.Encode(standIn{int(fd), id, ping}) // the job can do without
+		})
+	}
 }
 
 // Dismiss kills the keeper and its group, and reaps the keeper. Nobody else may have done that.
@@ -76,13 +96,34 @@ func Serve() {
 	}
 	signal.Ignore(unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT, unix.SIGUSR1, unix.SIGUSR2, unix.SIGTSTP, unix.SIGTTIN, unix.SIGTTOU)
 	_, _ = os.Stdin.Write([]byte{0})
-	orders, _ := io.ReadAll(os.Stdin)
-	if mark, folder, ok := strings.Cut(string(orders), " "); ok {
-		_ = os.RemoveAll(folder)
-		endAll(mark)
+	duties := gob.NewDecoder(os.Stdin)
+	if c := new(cleanUp); duties.Decode(c) == nil {
+		standIns := make(chan standIn)
+		go pingFor(os.Getppid(), standIns)
+		for s := new(standIn); duties.Decode(s) == nil; s = new(standIn) {
+			standIns <- *s
+		}
+		_ = os.RemoveAll(c.Folder)
+		endAll(c.Mark)
 	}
 	_ = unix.Kill(-os.Getpid(), unix.SIGKILL)
 	os.Exit(1)
+}
+
+func pingFor(parent int, more <-chan standIn) {
+	all := []standIn{<-more}
+	for beat := time.Tick(500 * time.Millisecond); ; {
+		select {
+		case s := <-more:
+			all = append(all, s)
+		case <-beat:
+			if proc.Read(parent).Stopped {
+				for _, s := range all {
+					s.Pipe.Write(parent, s.FD, s.Ping)
+				}
+			}
+		}
+	}
 }
 
 // endAll gives those outside the group a moment, since some have a job of their own to end.

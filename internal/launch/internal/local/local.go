@@ -45,8 +45,10 @@ type Order struct {
 type OrderKind int
 
 const (
+	// Start starts the ranks. It answers Ready.
+	Start OrderKind = iota
 	// Pass sends Signal to the ranks and their children. SIGTSTP is answered with Paused.
-	Pass OrderKind = iota
+	Pass
 	// End is Pass for a signal that ends the job. It spares Ranks, and the filters
 	// that output goes through. No more ranks are started.
 	End
@@ -70,8 +72,10 @@ type Event struct {
 type EventKind int
 
 const (
+	// Ready says that the ranks can be started.
+	Ready EventKind = iota
 	// Exited tells of a rank's end.
-	Exited EventKind = iota
+	Exited
 	// Failed tells, in Text, why the job cannot go on here.
 	Failed
 	// Warned tells, in Text, what the user should know.
@@ -104,6 +108,7 @@ type Host struct {
 	pending []int         // ranks that are not started yet
 	live    map[int]*rank // ranks that are not reaped yet, by process id
 	saving  []int         // processes that caught an End, and may outlive their wrapper
+	started bool
 	paused  bool
 	flow    flow
 }
@@ -111,7 +116,7 @@ type Host struct {
 // tick is how often we look for what no signal tells of.
 const tick = 20 * time.Millisecond
 
-// Run starts the ranks, and returns when it has carried out Finish. It reports
+// Run obeys the orders, and returns when it has carried out Finish. It reports
 // whether no process is left. The program must call [keeper.Serve] first.
 func (h *Host) Run() (clean bool) {
 	// A child's parent-death signal and processors come from the thread that starts it.
@@ -122,6 +127,7 @@ func (h *Host) Run() (clean bool) {
 		h.Tell(Event{Kind: Failed, Status: 1, Text: err.Error()})
 	} else {
 		h.pending = h.Ranks
+		h.Tell(Event{Kind: Ready})
 	}
 	always := make(chan struct{})
 	close(always)
@@ -129,7 +135,7 @@ func (h *Host) Run() (clean bool) {
 		var canStart <-chan struct{}
 		var lookAgain <-chan time.Time
 		switch {
-		case len(h.pending) > 0 && !h.paused:
+		case len(h.pending) > 0 && h.started && !h.paused:
 			canStart = always
 		case idle || len(h.pending)+len(h.live) > 0:
 		case h.stillSaving():

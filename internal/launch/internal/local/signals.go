@@ -16,6 +16,8 @@ func (h *Host) obey(o Order) {
 		named[number] = true
 	}
 	switch o.Kind {
+	case Start:
+		h.started = true
 	case Pass:
 		h.signalAll(o.Signal)
 		if h.paused = o.Signal == unix.SIGTSTP || h.paused && o.Signal != unix.SIGCONT; o.Signal == unix.SIGTSTP {

@@ -17,6 +17,7 @@ type Process struct {
 	PID, Parent, Group int
 	Name               string
 	Busy               bool // it runs, or is about to
+	Stopped            bool
 	Exiting            bool // or has exited, and was not reaped yet
 	Dead               bool // all its threads have exited
 	caught             uint64
@@ -44,7 +45,8 @@ func Read(pid int) Process {
 	return Process{
 		PID: pid, Parent: int(number(parent)), Group: int(number(group)), Name: string(text[from:to]),
 		Busy: fields[state] == "R" || fields[state] == "D", Exiting: number(flags)&flagExiting != 0,
-		Dead: fields[state] == "Z" && number(threads) <= 1, caught: number(caught),
+		Stopped: fields[state] == "T" || fields[state] == "t",
+		Dead:    fields[state] == "Z" && number(threads) <= 1, caught: number(caught),
 	}
 }
 
@@ -77,13 +79,27 @@ func StartedWith(pid int, variable string) bool {
 }
 
 // A Pipe identifies a pipe, named or not.
-type Pipe struct{ device, inode uint64 }
+type Pipe struct{ Device, Inode uint64 }
 
 // PipeAt returns the pipe that is a process's descriptor, if that is one.
 func PipeAt(pid, fd int) (Pipe, bool) {
 	var st unix.Stat_t
 	err := unix.Stat(path(pid, "fd/"+strconv.Itoa(fd)), &st)
 	return Pipe{st.Dev, st.Ino}, err == nil && st.Mode&unix.S_IFMT == unix.S_IFIFO
+}
+
+// Write writes to the pipe, if it is still that descriptor of a process, and has room.
+func (p Pipe) Write(pid, fd int, data []byte) {
+	if now, ok := PipeAt(pid, fd); !ok || now != p {
+		return
+	}
+	if own, err := unix.Open(path(pid, "fd/"+strconv.Itoa(fd)), unix.O_WRONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
+		var st unix.Stat_t
+		if unix.Fstat(own, &st) == nil && (Pipe{st.Dev, st.Ino}) == p { // the process may have gone on meanwhile
+			_, _ = unix.Write(own, data)
+		}
+		_ = unix.Close(own)
+	}
 }
 
 // Inputs returns the pipes that a process has open for reading, and not for writing too.
