@@ -209,6 +209,7 @@ type Stats struct {
 	Refused                  uint64 // posts refused with ErrAgain
 	LinksMade, LinksLost     uint64
 	Rejected                 uint64 // incoming connections that were not admitted
+	Fallbacks                uint64 // dials that took a slower transport, because a better one failed or was unavailable here
 
 	Links         int // links that are up now
 	Regions       int // regions that are open now

@@ -202,6 +202,7 @@ func (ep *endpoint) finishClose() error {
 	loop := ep.loop
 	ep.abandon() // a watcher may have accepted more while the lock was free
 	ep.noteLosses()
+	ep.logs.close()
 	ep.stats.Transport = map[string]uint64{}
 	ep.report(ep.stats.Transport)
 	var errs []error

@@ -9,6 +9,7 @@ import (
 	"github.com/weft-fabric/weft/util/engine/internal/container"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 	"github.com/weft-fabric/weft/util/engine/internal/progress"
+	"github.com/weft-fabric/weft/util/engine/internal/route"
 	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
@@ -37,7 +38,7 @@ type connState uint8
 const (
 	connDialing   connState = iota // the medium is not up yet
 	connHandshake                  // the handshake is under way
-	connWaiting                    // the peer has proved itself, but has another link or dial
+	connWaiting                    // the peer has proved itself, but has another link or dial, or is being inquired about
 	connAdmitted                   // carries a link's frames
 	connDraining                   // delivers what was sent, and ignores what comes
 	connDead                       // about to be closed
@@ -52,9 +53,11 @@ type Conn struct {
 	wire  Link
 	timer *progress.Timer // what it means depends on the state: see timeout
 
-	// Until the handshake ends, a dialed connection has a dialer, and an accepted
-	// one has an admission and is in endpointSetup.incoming.
+	// Until the handshake ends, a dialed connection has a dialer and is among its search's
+	// attempts. An accepted one has an admission and is in endpointSetup.incoming.
 	dialer    *handshake.Dialer
+	search    *search
+	route     *route.Route
 	admission *admission
 	unsent    []byte // of the handshake, which wait for Writable
 
@@ -83,7 +86,7 @@ func (c *Conn) attach(l Link) {
 func (c *Conn) Up() {
 	if c.state == connDialing {
 		c.state = connHandshake
-		c.link.dialConnected(c)
+		c.search.connected(c)
 	}
 }
 
@@ -150,8 +153,11 @@ func (c *Conn) Down(cause error) {
 	case c.state == connAdmitted:
 		l.via.graceful, l.delivery.down = false, l.delivery.down || l.err == nil
 		l.fail(lost(cause))
-	case c.state != connDraining && l != nil:
-		l.dialFailed(cause)
+	case c.search != nil:
+		c.search.failed(c, cause)
+	case c.admission != nil:
+		c.noteHangUp(cause)
+		c.drop()
 	default:
 		c.endDrain(lost(cause))
 	}
@@ -160,9 +166,11 @@ func (c *Conn) Down(cause error) {
 func (c *Conn) timeout() {
 	switch {
 	case c.dialer != nil:
-		c.link.dialTimedOut(c)
+		c.search.timedOut(c)
 	case c.state == connHandshake:
 		c.refuse(handshake.VerdictSlow)
+	case c.state == connWaiting && c.admission.inquiring:
+		c.resolve()
 	case c.state == connWaiting:
 		c.breakOldLink()
 	case c.state == connDraining:

@@ -41,6 +41,6 @@
 //  1. domain.mu, to open and close things. Only its holder may lock two loops at once.
 //  2. endpoint.registering, which keeps the ports open while a device registers memory.
 //
-// Four may be taken under it, and each guards only its own fields: those of
-// addressVector, address.Vector, memory.Table and domainCounter.
+// Five may be taken under it, and each guards only its own fields: those of
+// addressVector, address.Vector, memory.Table, route.Memory and domainCounter.
 package engine

@@ -10,6 +10,7 @@ import (
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/memory"
 	"github.com/weft-fabric/weft/util/engine/internal/progress"
+	"github.com/weft-fabric/weft/util/engine/internal/route"
 )
 
 type domain struct {
@@ -18,6 +19,7 @@ type domain struct {
 	media   []medium
 	world   world
 	regions memory.Table[regionInfo]
+	hints   route.Memory
 	loops   atomic.Pointer[loopSet] // replaced under mu
 
 	mu        sync.Mutex // guards the rest, and who uses each queue and vector

@@ -68,6 +68,7 @@ type endpoint struct {
 	cqs          [2]*cq // for sends and for receives
 	av           *addressVector
 	log          *slog.Logger
+	logs         boundedLogs
 
 	closing, ended bool // Close has begun; it has done all but run the last handlers
 	closure        closure
@@ -151,6 +152,7 @@ func (ep *endpoint) start(listen netip.AddrPort) (err error) {
 		sendCQ: sendCQ, recvCQ: ep.cqs[1].state.Load(), recvLimit: ep.cfg.RecvQueue,
 	}
 	ep.addChannel(&ep.channel)
+	ep.openLogs()
 	d.lastScope++
 	ep.scope, ep.errorLimit = d.lastScope, max(sendCQ.size, leastUnhandled)
 	ep.identity.Realm, ep.identity.Newest = ep.av.realm, handshake.Newest

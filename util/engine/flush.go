@@ -11,7 +11,8 @@ import (
 type flush struct {
 	peer *peer // nil for all
 	seq  uint64
-	ends progress.Count
+	left int
+	done progress.Count // 1 when none is left
 	err  error
 }
 
@@ -20,8 +21,28 @@ func (f *flush) ended(l *link, seq uint64, err error) {
 		if f.err == nil {
 			f.err = err
 		}
-		l.loop.Increment(&f.ends)
+		if f.left--; f.left == 0 {
+			l.loop.Increment(&f.done)
+		}
 	}
+}
+
+// pending counts what a Flush of the peer waits for.
+func (p *peer) pending() int {
+	if p.link == nil {
+		return p.orphans
+	}
+	return p.orphans + p.link.pending
+}
+
+// recountFlushes has those of a peer begin anew, since a stranger's operations have become its own.
+func (ep *endpoint) recountFlushes(p *peer) {
+	for _, f := range ep.flushes {
+		if f.peer != nil && f.peer.current() == p && f.left > 0 {
+			f.peer, f.seq, f.left = p, ep.seq, p.pending()
+		}
+	}
+	ep.seq++
 }
 
 func (ep *endpoint) Flush(ctx context.Context, h fabric.Peer) error {
@@ -43,10 +64,7 @@ func (ep *endpoint) flush(ctx context.Context, h fabric.Peer) error {
 		if p, err = ep.visit("flush", h); p == nil {
 			return err
 		}
-		pending = p.orphans
-		if p.link != nil {
-			pending += p.link.pending
-		}
+		h, pending = p.handle, p.pending()
 	}
 	if pending == 0 {
 		ep.loop.Poll()
@@ -57,12 +75,12 @@ func (ep *endpoint) flush(ctx context.Context, h fabric.Peer) error {
 	if f == nil {
 		f = new(flush)
 	}
-	f.peer, f.seq = p, ep.seq
+	f.peer, f.seq, f.left = p, ep.seq, pending
 	ep.seq++ // an inject in the output has the number of the post before it
 	ep.flushes = append(ep.flushes, f)
-	err := waitFailure(ctx, "flush", ep.loop.Wait(ctx, &f.ends.Signal, &f.ends, uint64(pending)))
+	err := waitFailure(ctx, "flush", ep.loop.Wait(ctx, &f.done.Signal, &f.done, 1))
 	if err == nil {
-		err = ep.takeReport(h, f.err)
+		err = ep.takeReport(ep.current(h), f.err)
 	}
 	*f = flush{}
 	ep.flushes = without(ep.flushes, f)

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/weft-fabric/weft/util/engine/internal/container"
@@ -26,6 +27,7 @@ type endpointSetup struct {
 	incoming    container.List[Conn] // accepted and not admitted yet, oldest first
 	numIncoming int
 	byInstance  map[handshake.Instance]*link // by who is at the other end; aliases are left out
+	inquiries   inquiries
 }
 
 // An admission is the state of an accepted connection until it is admitted.
@@ -33,8 +35,9 @@ type admission struct {
 	acceptor  *handshake.Acceptor
 	applicant *handshake.Applicant // once it has proved itself
 
-	oldLink  *link  // that it waits for, in connWaiting
-	oldCount uint64 // that link's deliveryCount at the last look
+	inquiring bool   // it waits for inquiries, in connWaiting
+	oldLink   *link  // that it waits for, in connWaiting
+	oldCount  uint64 // that link's deliveryCount at the last look
 }
 
 func (ep *endpoint) nextTerms() handshake.Terms {
@@ -83,31 +86,59 @@ func (c *Conn) admitTransport() error {
 }
 
 func (c *Conn) receiveAsDialer(data []byte) (rest []byte) {
-	l := c.link
+	s := c.search
 	outcome, rest, err := c.dialer.Receive(data)
 	switch outcome {
 	case handshake.Challenged:
-		err = c.sendProof()
+		err = c.onChallenge()
 	case handshake.ReachedSelf:
-		l.abandonDial()
-		l.loop.Later(l.loopBack)
+		c.onReachedSelf()
 	case handshake.Welcomed:
 		err = c.onWelcome()
-	case handshake.Crossed:
-		l.redialAfterPause()
+	case handshake.Crossed: // the pause leaves time for the peer's own dial to come
+		s.again(c, s.remote.Pause())
 	case handshake.TooSlow:
-		l.redial()
+		s.again(c, 0)
 	}
 	if err != nil {
-		l.dialFailed(err)
+		s.failed(c, err)
 		return nil
 	}
 	return rest
 }
 
+// onChallenge follows the peer's proof. From here on it is at worst slow.
+func (c *Conn) onChallenge() error {
+	ep, s, peer := c.host.ep, c.search, c.dialer.Peer()
+	s.proved(c)
+	asStranger := ep.found(s.peer, peer)
+	if len(ep.setup.inquiries.waiting) > 0 {
+		ep.loop.Later(func() { ep.admitRecognized(peer) })
+	}
+	switch {
+	case s.link == nil:
+		s.remember(c.route)
+		ep.endInquiry(s.peer)
+	case asStranger: // whose link this one will take, if it still has any
+		s.again(c, 0)
+	default:
+		return c.sendProof()
+	}
+	return nil
+}
+
+func (c *Conn) onReachedSelf() {
+	if l := c.link; l != nil {
+		l.setup.search.stop()
+		l.loop.Later(l.loopBack)
+	} else {
+		c.host.ep.endInquiry(c.search.peer)
+	}
+}
+
 func (c *Conn) sendProof() error {
 	ep, peer := c.host.ep, c.dialer.Peer()
-	c.timer.Stop() // it is the peer, and from here on at worst slow
+	c.link.conn = c
 	if err := c.admitTransport(); err != nil {
 		return err
 	}
@@ -125,7 +156,7 @@ func (c *Conn) onWelcome() error {
 		return handshake.ErrBadWelcome
 	}
 	l := c.link
-	l.setup.reason = l.setup.dialing.plan.Explain()
+	l.explainRoute(c)
 	l.establish(c, c.dialer.Version(), c.dialer.Terms())
 	l.loop.Later(l.retryPendingConn)
 	return nil
@@ -152,13 +183,18 @@ func (c *Conn) endHandshake() {
 		s := &c.host.ep.setup
 		s.incoming.Remove(&c.inIncoming)
 		s.numIncoming--
+		c.stopInquiring()
 	}
-	c.dialer, c.admission = nil, nil
+	if s := c.search; s != nil {
+		s.attempts = without(s.attempts, c)
+	}
+	c.dialer, c.search, c.route, c.admission = nil, nil, nil, nil
 	c.timer.Stop()
 }
 
-// dropIncoming drops all accepted connections that are not admitted yet.
+// dropIncoming drops all accepted connections that are not admitted yet, and the inquiries about them.
 func (ep *endpoint) dropIncoming() {
+	ep.stopInquiries()
 	for !ep.setup.incoming.Empty() {
 		ep.setup.incoming.First().drop()
 	}
@@ -168,8 +204,11 @@ func (ep *endpoint) dropIncoming() {
 func (c *Conn) receiveAsAcceptor(data []byte) (rest []byte) {
 	reply, applicant, rest, err := c.admission.acceptor.Receive(data)
 	switch {
+	case errors.Is(err, handshake.ErrWithdrawn):
+		c.endHandshake() // so that it does not count as rejected
+		c.drop()
 	case err != nil:
-		c.host.Log.Info("connection refused", "link", c.wire, "error", err)
+		c.noteRefusal(err)
 		if verdict, ok := handshake.VerdictFor(err); ok {
 			c.refuse(verdict)
 		} else {
@@ -179,14 +218,33 @@ func (c *Conn) receiveAsAcceptor(data []byte) (rest []byte) {
 		c.sendHandshake(reply)
 	case applicant != nil:
 		c.admission.applicant = applicant
-		c.resolve()
+		if !c.host.ep.inquireAbout(c) {
+			c.resolve()
+		}
 	}
 	return rest
+}
+
+func (c *Conn) noteRefusal(why error) {
+	c.host.ep.logs.refusals.write(c.host.Log, "link", c.wire, "error", why)
+}
+
+func (c *Conn) noteDropout(why error) {
+	c.host.ep.logs.dropouts.write(c.host.Log, "link", c.wire, "error", why)
+}
+
+// noteHangUp is for an accepted connection. One that has said nothing is a health check, or
+// the loser of a race. A dialer of version 1 hangs up on a wrong challenge with no word.
+func (c *Conn) noteHangUp(cause error) {
+	if c.admission.acceptor.Challenged() {
+		c.noteDropout(fmt.Errorf("%w; it may have another key, or the name of an endpoint that was here before", cause))
+	}
 }
 
 // resolve welcomes or refuses a dialer that has proved itself, or has it wait.
 func (c *Conn) resolve() {
 	ep, applicant := c.host.ep, c.admission.applicant
+	c.stopInquiring()
 	p := ep.addPeer(ep.av.table.Identify(applicant.Credential))
 	switch action, verdict := handshake.Resolve(ep.situation(p.link), applicant); action {
 	case handshake.Admit:
@@ -224,7 +282,7 @@ func (ep *endpoint) situation(l *link) handshake.Situation {
 func (c *Conn) welcome(p *peer, applicant *handshake.Applicant) {
 	ep := c.host.ep
 	if err := c.admitTransport(); err != nil {
-		c.host.Log.Warn("cannot set up a link", "link", c.wire, "error", err)
+		c.noteRefusal(fmt.Errorf("cannot set up a link: %w", err))
 		c.drop()
 		return
 	}
@@ -232,7 +290,7 @@ func (c *Conn) welcome(p *peer, applicant *handshake.Applicant) {
 	if l == nil {
 		l = ep.newLink(p)
 	}
-	l.abandonDial()
+	l.cancelSetup()
 	if !applicant.Alias {
 		l.setInstance(applicant.Instance)
 	}
@@ -247,6 +305,14 @@ func (c *Conn) welcome(p *peer, applicant *handshake.Applicant) {
 func (c *Conn) refuse(v handshake.Verdict) {
 	if v != handshake.VerdictCrossed {
 		c.host.ep.stats.Rejected++
+	}
+	switch v { // the caller knows more of the others
+	case handshake.VerdictBusy:
+		c.noteRefusal(errors.New("this endpoint is full of messages and events that nobody reads"))
+	case handshake.VerdictSlow:
+		c.noteDropout(errors.New("it took too long, or too many others have dialed since"))
+	case handshake.VerdictClosing:
+		c.noteDropout(errors.New("this endpoint is closing"))
 	}
 	c.sendHandshake(handshake.Refusal(v))
 	c.drain()

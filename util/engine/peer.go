@@ -17,6 +17,10 @@ type peer struct {
 	messages container.List[message] // that await a receive, in the order in which they came
 	orphans  int                     // sends and remote accesses that wait for an earlier link to drain
 	lost     error                   // why its last link went down
+
+	// See merge.go.
+	mergedInto *peer
+	merged     []*peer
 }
 
 // knownPeer returns the state for a handle, or nil if there is none yet.
@@ -40,7 +44,7 @@ func (ep *endpoint) linkOf(h fabric.Peer) *link {
 // peer returns the state for a handle, or nil if the handle is stale.
 func (ep *endpoint) peer(h fabric.Peer) *peer {
 	if p := ep.knownPeer(h); p != nil {
-		return p
+		return p.current()
 	}
 	if !ep.av.table.Hold(h) {
 		return nil
@@ -64,7 +68,11 @@ func (ep *endpoint) addPeer(h fabric.Peer) *peer {
 
 // reclaim forgets a stranger that has no link and nothing queued.
 func (ep *endpoint) reclaim(p *peer) {
-	if p.link == nil && p.messages.Empty() && ep.knownPeer(p.handle) == p && ep.av.table.ReleaseStranger(p.handle) {
+	if p.link != nil || !p.messages.Empty() || ep.knownPeer(p.handle) != p || p.mergedInto != nil {
+		return
+	}
+	ep.releaseMerged(p)
+	if ep.av.table.ReleaseStranger(p.handle) {
 		ep.forget(p)
 	}
 }
@@ -98,6 +106,7 @@ func (ep *endpoint) removePeer(h fabric.Peer) {
 		loop.Settle()
 	}
 	ep.dropFrom(p)
+	ep.releaseMerged(p)
 	ep.forget(p)
 }
 
@@ -125,7 +134,7 @@ func (ep *endpoint) isPeer(h fabric.Peer) bool {
 // visit checks a handle, and returns its state if there is any.
 func (ep *endpoint) visit(op string, h fabric.Peer) (*peer, error) {
 	var err error
-	p := ep.knownPeer(h)
+	p := ep.knownPeer(ep.current(h))
 	if ep.closing {
 		err = fabric.ErrClosed
 	} else if p == nil {

@@ -12,6 +12,9 @@ import (
 
 // An endpoint has a port on each transport, and its name comes from theirs.
 
+// debianHost is the address that Debian's /etc/hosts gives a host's own name. No interface lists it.
+var debianHost = netip.AddrFrom4([4]byte{127, 0, 1, 1})
+
 // openPorts goes from the last medium to the first. The last is the most general,
 // so it settles a well-known address's free port for the others.
 func (ep *endpoint) openPorts(listen netip.AddrPort) error {
@@ -58,7 +61,7 @@ func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 		return err
 	}
 	if listen.IsValid() {
-		return ep.nameWellKnown(addresses)
+		return ep.nameWellKnown(listen, addresses)
 	}
 	ep.dom.world.random(ep.identity.Secret[:])
 	ep.identity.Claims = []handshake.NameClaim{ep.identity.Secret.Claim()}
@@ -68,7 +71,7 @@ func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 }
 
 // nameWellKnown names the endpoint by its best address, and has it answer to all.
-func (ep *endpoint) nameWellKnown(addresses []fabric.Address) error {
+func (ep *endpoint) nameWellKnown(listen netip.AddrPort, addresses []fabric.Address) error {
 	if len(addresses) == 0 {
 		return errors.New("the transport has no address")
 	}
@@ -79,6 +82,9 @@ func (ep *endpoint) nameWellKnown(addresses []fabric.Address) error {
 	}
 	ep.name = name.WithKey(ep.cfg.Key)
 	ep.identity.Secret = ep.name.Parts().Secret
+	if listen.Addr().IsUnspecified() {
+		addresses = slices.Insert(addresses, 1, fabric.Address{Addr: netip.AddrPortFrom(debianHost, listen.Port()).String()})
+	}
 	for _, a := range addresses {
 		if addr, err := netip.ParseAddrPort(a.Addr); err == nil && len(ep.identity.Claims) < handshake.MaxClaims {
 			if c := ep.identity.Secret.ClaimAt(addr, ep.av.table.Host); !slices.Contains(ep.identity.Claims, c) {

@@ -125,8 +125,9 @@ func checkGuard(r *fabric.RecvOp) error {
 	return nil
 }
 
-// checkPattern checks what a receive or a peek asks for.
+// checkPattern checks what a receive or a peek asks for, and brings its handle up to date.
 func (ch *channel) checkPattern(r *fabric.RecvOp) error {
+	r.From = ch.ep.current(r.From)
 	if r.From != fabric.AnyPeer && r.Claimed == 0 && !ch.ep.isPeer(r.From) {
 		return fabric.ErrBadPeer
 	}

@@ -78,8 +78,8 @@ func (s *sim) rest() bool {
 	return s.events != before
 }
 
-// settle runs until nothing more happens. It lets the ticks of a closing link
-// and a dialer's pause pass, but no timeout: one must never be needed to get out of a deadlock.
+// settle runs until nothing more happens. It lets the ticks of a closing link,
+// and a dialer's pause and parting, pass, but no timeout: one must never be needed to get out of a deadlock.
 func (s *sim) settle() {
 	for rounds, idle := 0, 0; idle < 3; rounds++ {
 		must(rounds < 100_000, "the endpoints never come to rest")
@@ -96,10 +96,15 @@ func (s *sim) settle() {
 				s.now = max(s.now, min(n.ep.loop.NextTimer(), s.now+lastLook))
 				n.ep.loop.PollFullyNext()
 				n.ep.eachFlow(func(f *flow) {
-					if d := f.link.setup.dialing; d != nil && d.pause.Running() {
-						s.now = max(s.now, d.pause.When())
+					if d := f.link.setup.search; d != nil && d.timer.Running() {
+						s.now = max(s.now, d.timer.When())
 					}
 				})
+				for c := range n.ep.conns.All() {
+					if c.state == connDraining && c.carried == nil && c.drainDeadline <= s.now+partingTime {
+						idle = 0
+					}
+				}
 			}
 		}
 	}

@@ -11,7 +11,7 @@ const maxCredentials = 1 + 1024
 type stranger struct {
 	slot        uint32
 	credentials []handshake.Credential // of each handshake that showed its pseudonym
-	claimants   []claimant             // one for each claim of the first credential
+	claimants   []claimant             // for the first credential: its instance, unless it is an alias, and then each claim
 }
 
 // proves demands the proof of every handshake, since a pseudonym can be stolen.
@@ -55,9 +55,10 @@ func (x *strangerIndex) add(slot uint32, cred handshake.Credential) *stranger {
 		x.byPseudonym, x.newest = map[handshake.Pseudonym]*stranger{}, map[handshake.NameClaim]*claimant{}
 	}
 	x.count++
-	s := &stranger{slot: slot, credentials: []handshake.Credential{cred}, claimants: make([]claimant, len(cred.Claims))}
+	claims := append([]handshake.NameClaim{cred.Instance.Claim()}, cred.Claims...)
+	s := &stranger{slot: slot, credentials: []handshake.Credential{cred}, claimants: make([]claimant, len(claims))}
 	x.byPseudonym[cred.Pseudonym] = s
-	for i, claim := range cred.Claims {
+	for i, claim := range claims {
 		c := &s.claimants[i]
 		*c = claimant{claim: claim, stranger: s, older: x.newest[claim]}
 		if c.older != nil {
@@ -65,16 +66,25 @@ func (x *strangerIndex) add(slot uint32, cred handshake.Credential) *stranger {
 		}
 		x.newest[claim] = c
 	}
+	if cred.Alias {
+		x.unlink(&s.claimants[0])
+	}
 	return s
 }
 
-func (x *strangerIndex) remove(s *stranger) {
+// retire leaves only its instance to find a stranger by, for the vector's other endpoints.
+func (x *strangerIndex) retire(s *stranger) {
 	if pseudonym := s.credentials[0].Pseudonym; x.byPseudonym[pseudonym] == s {
 		delete(x.byPseudonym, pseudonym)
 	}
-	for i := range s.claimants {
+	for i := 1; i < len(s.claimants); i++ {
 		x.unlink(&s.claimants[i])
 	}
+}
+
+func (x *strangerIndex) remove(s *stranger) {
+	x.retire(s)
+	x.unlink(&s.claimants[0])
 	x.count--
 	if x.count == 0 {
 		*x = strangerIndex{} // maps do not shrink, so this gives back what a flood took

@@ -30,6 +30,8 @@ type Vector struct {
 	inserted  map[handshake.NameClaim]uint32
 	local     int // inserted names that are on this host
 	strangers strangerIndex
+	wellKnown wellKnownIndex
+	lookups   lookups
 }
 
 // An Entry is what a handle stands for. A stranger's is zero.
@@ -132,8 +134,10 @@ func (v *Vector) Insert(ctx context.Context, names ...fabric.Name) ([]fabric.Pee
 
 func (v *Vector) insert(e Entry) fabric.Peer {
 	claim := v.Claim(e)
-	i, known := v.inserted[claim]
-	if !known {
+	i, known := v.wellKnown.byName[e.Name]
+	if known {
+		v.move(i, e)
+	} else if i, known = v.inserted[claim]; !known {
 		if s := v.strangers.takeProven(claim, e.secret()); s != nil {
 			i = s.slot
 		} else {
@@ -142,6 +146,9 @@ func (v *Vector) insert(e Entry) fabric.Peer {
 		v.inserted[claim] = i
 		v.countLocal(e, 1)
 		v.slots[i].Entry, v.slots[i].stranger = e, nil
+		if e.resolved != nil {
+			v.wellKnown.add(i, e)
+		}
 	}
 	v.slots[i].inserts++
 	return v.handle(i)
@@ -173,7 +180,10 @@ func (v *Vector) uninsert(p fabric.Peer) (last bool, err error) {
 	}
 	s.inserts--
 	if s.inserts == 0 {
-		delete(v.inserted, v.Claim(s.Entry))
+		v.dropClaim(Slot(p))
+		if s.resolved != nil {
+			v.wellKnown.remove(Slot(p), s.Entry)
+		}
 		v.countLocal(s.Entry, -1)
 	}
 	return s.inserts == 0, nil
@@ -215,11 +225,21 @@ func (v *Vector) Identify(cred handshake.Credential) fabric.Peer {
 	return v.handle(i)
 }
 
-func (v *Vector) slotFor(cred handshake.Credential) uint32 {
+// insertedAs finds the name that a dialer claims, or at which a dial has found its instance.
+// Either way it must prove that name's secret.
+func (v *Vector) insertedAs(cred handshake.Credential) (slot uint32, ok bool) {
 	for _, claim := range cred.Claims {
 		if i, ok := v.inserted[claim]; ok && cred.Proves(v.slots[i].secret()) {
-			return i
+			return i, true
 		}
+	}
+	i, ok := v.wellKnown.found[cred.Instance]
+	return i, ok && !cred.Alias && cred.Proves(v.slots[i].secret())
+}
+
+func (v *Vector) slotFor(cred handshake.Credential) uint32 {
+	if i, ok := v.insertedAs(cred); ok {
+		return i
 	}
 	if s := v.strangers.recognize(cred); s != nil {
 		return s.slot
@@ -282,13 +302,17 @@ func (v *Vector) Audit() (strangers []fabric.Peer, holds int) {
 	return strangers, holds
 }
 
-// Close makes Insert, Remove, Lookup and Close fail with [fabric.ErrClosed].
+// Close makes Insert, Remove, Lookup and Close fail with [fabric.ErrClosed]. It ends the look-ups.
 func (v *Vector) Close() error {
+	defer v.lookups.running.Wait()
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	if v.closed {
 		return fabric.ErrClosed
 	}
 	v.closed = true
+	for _, cancel := range v.lookups.cancels {
+		cancel()
+	}
 	return nil
 }

@@ -37,6 +37,8 @@ func (a *Acceptor) Receive(data []byte) (reply []byte, proved *Applicant, rest [
 	m, rest, err := a.in.next(data, a.self.Newest)
 	switch {
 	case m == nil:
+	case a.expect == kindProof && m.is(kindVerdict):
+		err = partingReason(Verdict(m.body()[termsSize]))
 	case !m.is(a.expect) || a.expect == kindProof && m.version() != a.version:
 		err = errOutOfTurn
 	case a.expect == kindHello:
@@ -49,6 +51,9 @@ func (a *Acceptor) Receive(data []byte) (reply []byte, proved *Applicant, rest [
 	}
 	return reply, proved, rest, err
 }
+
+// Challenged reports whether a hello has come, and no proof.
+func (a *Acceptor) Challenged() bool { return a.expect == kindProof }
 
 func (a *Acceptor) onHello(hello message) (challenge message, err error) {
 	if err := checkOptions(hello.body()[helloSize:]); err != nil {
@@ -77,7 +82,7 @@ func (a *Acceptor) onProof(m message) (*Applicant, error) {
 		return nil, violation("impossible terms")
 	}
 	alias, names := body[termsSize] != 0, body[termsSize+1:]
-	cred := Credential{Pseudonym: Pseudonym(names), transcript: sum, proof: mac(proofs[macSize:])}
+	cred := Credential{Instance: a.peer, Alias: alias, Pseudonym: Pseudonym(names), transcript: sum, proof: mac(proofs[macSize:])}
 	claims := names[len(Pseudonym{}):]
 	if a.version > Version1 {
 		end := 1 + int(claims[0])*claimSize

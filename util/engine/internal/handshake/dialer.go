@@ -1,6 +1,9 @@
 package handshake
 
-import "time"
+import (
+	"errors"
+	"time"
+)
 
 // maxRetries is how often a peer that has not proved itself may ask for another dial.
 const maxRetries = 1000
@@ -35,7 +38,8 @@ type Dialer struct {
 
 	in         reader
 	transcript transcript
-	expect     kind // kindNone while it is this side's turn, and at the end
+	expect     kind    // kindNone while it is this side's turn, and at the end
+	parting    Verdict // for Parting; VerdictWelcome stands for none
 
 	version Version
 	peer    Instance
@@ -54,7 +58,7 @@ func (d *Dialer) Hello() []byte {
 	m := newOpening(Version1, kindHello, helloSize, d.self.Instance, d.random)
 	markNewest(m.body()[:len(nonce{})], d.self.Newest)
 	d.transcript.add(m)
-	d.expect = kindChallenge
+	d.expect, d.parting = kindChallenge, VerdictCrossed
 	return m
 }
 
@@ -74,7 +78,21 @@ func (d *Dialer) Receive(data []byte) (outcome Outcome, rest []byte, err error) 
 	if outcome != NeedMore || err != nil {
 		d.expect = kindNone
 	}
+	if errors.Is(err, errWrongSecret) && d.parting != VerdictWelcome {
+		d.parting = VerdictSecret
+	} else if err != nil || outcome == TooSlow {
+		d.parting = VerdictWelcome
+	}
 	return outcome, rest, err
+}
+
+// Parting returns what tells the acceptor why a hello gets no proof, or nil if there is
+// nothing to tell. It is for a dialer that is about to hang up.
+func (d *Dialer) Parting() []byte {
+	if d.parting == VerdictWelcome {
+		return nil
+	}
+	return Refusal(d.parting)
 }
 
 func (d *Dialer) onChallenge(m message) (Outcome, error) {
@@ -121,7 +139,7 @@ func (d *Dialer) prove(t Terms, alias byte, p Pseudonym, claims []NameClaim) mes
 	d.transcript.add(m)
 	sum := d.transcript.digest()
 	theirs, own := d.remote.Secret.sign(dialerPrefix, sum[:]), d.self.Secret.sign(ownPrefix, sum[:])
-	d.expect = kindVerdict
+	d.expect, d.parting = kindVerdict, VerdictWelcome
 	return append(append(m, theirs[:]...), own[:]...)
 }
 

@@ -44,6 +44,7 @@ const (
 	pseudonymPrefix = "weft ticket "
 	addressPrefix   = "weft address "
 	namePrefix      = "weft name "
+	instancePrefix  = "weft instance "
 )
 
 func (s Secret) sign(prefix string, message []byte) mac {
@@ -75,14 +76,22 @@ func (s Secret) ClaimAt(addr netip.AddrPort, host [8]byte) NameClaim {
 	return NameClaim(sum[:])
 }
 
+// Claim stands for whatever well-known name leads to the instance. It is never sent.
+func (i Instance) Claim() NameClaim {
+	sum := sha256.Sum256(append([]byte(instancePrefix), i[:]...))
+	return NameClaim(sum[:])
+}
+
 func (id *Identity) pseudonym(realm Realm) Pseudonym {
 	sum := id.Secret.sign(pseudonymPrefix, append(realm[:], id.Instance[:]...))
 	return Pseudonym(sum[:])
 }
 
-// A Credential is what a dialer showed of who it is. Anyone can send any claim or
-// pseudonym: only Proves tells, and it needs the secret of the name in question.
+// A Credential is what a dialer showed of who it is. Anyone can send any claim, instance
+// or pseudonym: only Proves tells, and it needs the secret of the name in question.
 type Credential struct {
+	Instance  Instance
+	Alias     bool // it has another link to this endpoint, under another name
 	Pseudonym Pseudonym
 	Claims    []NameClaim
 

@@ -187,6 +187,17 @@ func VerdictFor(err error) (v Verdict, ok bool) {
 	return 0, false
 }
 
+// partingReason is what a verdict from [Dialer.Parting] means to the acceptor.
+func partingReason(v Verdict) error {
+	switch v {
+	case VerdictCrossed:
+		return ErrWithdrawn
+	case VerdictSecret:
+		return errors.New("it has another key, or the name of an endpoint that was here before")
+	}
+	return errOutOfTurn
+}
+
 // err is what a final refusal means to the dialer.
 func (v Verdict) err() error {
 	switch v {
@@ -208,6 +219,9 @@ var (
 	// ErrBadWelcome is for a welcome that has impossible terms, or that comes
 	// before the whole proof has been sent.
 	ErrBadWelcome = violation("a welcome out of turn")
+
+	// ErrWithdrawn says that the dialer has no more use for the connection. Nothing is wrong.
+	ErrWithdrawn = errors.New("the dialer withdrew")
 
 	errOutOfTurn   = violation("a handshake message out of turn")
 	errWrongSecret = notAdmitted("another endpoint is at that address now, or the key is wrong")

@@ -24,6 +24,9 @@ const (
 // ErrBacklog says that the peer is there, but takes no more connections for now.
 var ErrBacklog = errors.New("its listen backlog is full")
 
+// ErrOutOfReach says that a transport does not go where an address is.
+var ErrOutOfReach = errors.New("out of this transport's reach")
+
 var errNoAnswer = errors.New("no answer")
 
 func isAny(err error, targets ...error) bool {
@@ -49,49 +52,71 @@ func isOutage(err error) bool {
 //   - after a stale handshake, a few times.
 //
 // Any other failure drops it.
-func (p *Plan) Failed(now time.Duration, err error) {
-	r, took := &p.routes[0], now-p.started
+func (p *Plan) Failed(r *Route, now time.Duration, err error) {
+	took, wasPresent := now-r.started, r.present
+	p.end(r)
 	switch {
 	case errors.Is(err, ErrBacklog):
-		p.spent, p.short = 0, 0
-		p.putOff(now, err)
-		p.yieldInTransport()
+		if r.present = true; !wasPresent {
+			r.since = now
+		}
+		r.spent, p.short = 0, 0
+		p.putOff(r, now, err)
 	case isShortage(err):
-		// It keeps its turn, or a brief shortage would leave the link on a slower transport.
 		if p.short += min(took, p.timeout/2); p.short < p.timeout {
-			p.putOff(now, err)
+			p.short += p.putOff(r, now, err)
 			return
 		}
 		p.answered = true
-		p.drop(fmt.Errorf("%w; descriptors have been short for the connect timeout of %v (ulimit -n)", err, p.timeout))
-	case !p.connected && isOutage(err):
-		p.spent += min(took, p.limit)
+		p.drop(r, fmt.Errorf("%w; descriptors have been short for the connect timeout of %v (ulimit -n)", err, p.timeout))
+	case !r.connected && isOutage(err):
 		if p.answered {
-			p.drop(err)
-		} else if p.last {
-			p.drop(fmt.Errorf("%w; it has been tried for %s", err, p.describeAllowed()))
+			p.drop(r, err)
+		} else if r.last {
+			p.drop(r, fmt.Errorf("%w; it has been tried for %s", err, p.describeAllowed(r)))
 		} else {
-			p.putOff(now, err)
-			p.routes = append(p.routes[1:], *r)
+			r.spent += min(took, r.Limit) + p.putOff(r, now, err)
 		}
-	case p.connected && took >= staleAfter && r.resets < maxResets && isAny(err, syscall.ECONNRESET, syscall.EPIPE):
+	case r.connected && took >= staleAfter && r.resets < maxResets && isAny(err, syscall.ECONNRESET, syscall.EPIPE):
 		r.resets++
-		p.spent = 0
-		p.putOff(now, err)
+		r.spent = 0
+		p.putOff(r, now, err)
 	default:
-		if !r.shared && (p.connected || errors.Is(err, syscall.ECONNREFUSED)) {
+		if !r.shared && (r.connected || errors.Is(err, syscall.ECONNREFUSED)) {
 			p.answered = true
 		}
 		if errors.Is(err, syscall.ETIMEDOUT) { // a full backlog can drop a connection that the dialer takes for made
 			err = fmt.Errorf("%w; %s", err, backlogHint)
 		}
-		p.drop(err)
+		p.drop(r, err)
 	}
 }
 
-// putOff sets the time of the current route's next attempt.
-func (p *Plan) putOff(now time.Duration, err error) {
-	r := &p.routes[0]
-	r.pause = min(max(2*r.pause, firstPause), longestPause, max(p.timeout/firstShare, 1))
+// putOff sets the time of a route's next attempt, and returns the pause.
+func (p *Plan) putOff(r *Route, now time.Duration, err error) time.Duration {
+	r.pause = min(max(2*r.pause, firstPause), longestPause, max(p.patience(), 1))
 	r.setback, r.due = err, now+r.pause
+	return r.pause
+}
+
+// A failure is why a route was dropped.
+type failure struct {
+	transport int
+	err       error
+	expected  bool // the transport was never a way to this peer
+}
+
+// drop gives a route up. A well-known name does not say which transports it has, so a refusal is no news.
+func (p *Plan) drop(r *Route, err error) {
+	expected := errors.Is(err, ErrOutOfReach) || r.WellKnown && errors.Is(err, syscall.ECONNREFUSED)
+	p.failures = append(p.failures, failure{r.Transport, fmt.Errorf("%s: %w", p.describe(r), err), expected})
+	p.remove(r)
+}
+
+func join(failures []failure) error {
+	all := failures[0].err
+	for _, f := range failures[1:] {
+		all = fmt.Errorf("%w; %w", all, f.err)
+	}
+	return all
 }

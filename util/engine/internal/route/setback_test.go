@@ -1,8 +1,6 @@
 package route
 
 import (
-	"errors"
-	"fmt"
 	"syscall"
 	"testing"
 	"time"
@@ -16,23 +14,13 @@ const outage = 30 * time.Second
 
 var patient = []Transport{{Name: "shm", Outage: outage}, {Name: "tcp", Outage: outage}}
 
-// play runs a plan against what each attempt meets when it starts: nil connects, and
-// errNoAnswer is silence. It returns the address that connected, if any, and the time.
-func play(p *Plan, meets func(addr string, now time.Duration) error) (addr string, now time.Duration) {
-	for r, ok := p.Current(); ok; r, ok = p.Current() {
-		now += p.Pause(now)
-		limit := p.Start(now)
-		switch err := meets(r.Addr, now); {
-		case err == nil:
-			return r.Addr, now
-		case errors.Is(err, errNoAnswer):
-			now += limit
-			p.NoConnection(now, "link")
-		default:
-			p.Failed(now, fmt.Errorf("connect: %w", err))
-		}
+// play returns the address that won a race, if any, and the time.
+func play(p *Plan, meets func(addr string, now time.Duration) error) (addr string, took time.Duration) {
+	got := run(p, meets)
+	if got.winner == nil {
+		return "", got.took
 	}
-	return "", now
+	return got.winner.Addr, got.took
 }
 
 func until(end time.Duration, err error) func(string, time.Duration) error {
@@ -107,11 +95,11 @@ func TestOnlyAStaleHandshakeIsRepeated(t *testing.T) {
 	for lasts, want := range map[time.Duration]int{staleAfter / 2: 1, time.Minute: 1 + maxResets} {
 		p, attempts := NewPlan(patient, at(false, tcpA), timeout), 0
 		var now time.Duration
-		for _, ok := p.Current(); ok; _, ok = p.Current() {
-			p.Start(now)
-			p.Connected()
+		for ; p.Err() == nil; now += longestPause {
+			r, _ := p.Next(now)
+			p.Connected(r, now)
 			now, attempts = now+lasts, attempts+1
-			p.Failed(now, syscall.ECONNRESET)
+			p.Failed(r, now, syscall.ECONNRESET)
 		}
 		require.Equal(t, want, attempts)
 	}
