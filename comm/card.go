@@ -1,12 +1,12 @@
 package comm
 
 import (
-	"context"
+	"crypto/sha256"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"math/big"
 	"math/bits"
+	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -17,12 +17,33 @@ import (
 // A card is what a rank tells the others when it joins. One of the first release has only a name.
 type card struct {
 	name       fabric.Name
-	revision   int     // of the collectives' protocol
+	revision   int // of the collectives' protocol
+	wishes     wishes
+	host       [8]byte // or zero if it is unknown
 	processors big.Int // a bit for each that it may run on
 }
 
-func ownCard(name fabric.Name) *card {
-	c := &card{name: name, revision: coll.NewestRevision}
+// wishes are the settings that ranks must know of each other.
+type wishes uint8
+
+const (
+	wantsProfile wishes = 1 << iota
+	allowsHostOrder
+)
+
+func (j *job) ownCard(cfg *Config) *card {
+	c := &card{name: j.ep.Name(), revision: coll.NewestRevision, host: j.ep.Name().Parts().Host}
+	if c.host == [8]byte{} { // as in a well-known name
+		host, _ := os.Hostname() // without one, all such ranks pass for one host, which costs only speed
+		sum := sha256.Sum256([]byte(host))
+		copy(c.host[:], sum[:])
+	}
+	if cfg.Profile != "" {
+		c.wishes |= wantsProfile
+	}
+	if cfg.HostOrder {
+		c.wishes |= allowsHostOrder
+	}
 	var set unix.CPUSet
 	if unix.SchedGetaffinity(0, &set) == nil { // or else it is taken to have one to itself
 		for i, left := 0, set.Count(); left > 0; i++ {
@@ -35,91 +56,74 @@ func ownCard(name fabric.Name) *card {
 	return c
 }
 
-// A card as bytes is the revision (1), the length of the processors (2), those, and the name.
-const cardHeader = 3
+// A card as bytes is the revision (1), the wishes (1), the host (8), the lengths of the
+// processors and of the name (2 each), and those two.
+const (
+	cardHeader  = 14
+	maxCardSize = cardHeader + 2*(1<<16)
+)
 
-func (c *card) appendTo(name []byte) []byte {
+func (c *card) appendTo(b []byte) []byte {
 	processors := c.processors.Bytes()
-	b := binary.LittleEndian.AppendUint16([]byte{byte(c.revision)}, uint16(len(processors)))
+	name, _ := c.name.MarshalBinary() // only the zero name has none, which no parser takes
+	b = append(append(b, byte(c.revision), byte(c.wishes)), c.host[:]...)
+	b = binary.LittleEndian.AppendUint16(binary.LittleEndian.AppendUint16(b, uint16(len(processors))), uint16(len(name)))
 	return append(append(b, processors...), name...)
 }
 
-func parseCard(b []byte) (*card, error) {
-	if len(b) < cardHeader || len(b) < cardHeader+int(binary.LittleEndian.Uint16(b[1:])) {
-		return nil, errors.New("the card is cut short")
+var errShortCard = errors.New("the card is cut short")
+
+// parseCard returns the first card in b, and what follows it.
+func parseCard(b []byte) (_ *card, rest []byte, _ error) {
+	if len(b) < cardHeader {
+		return nil, nil, errShortCard
 	}
-	c, end := &card{revision: int(b[0])}, cardHeader+int(binary.LittleEndian.Uint16(b[1:]))
-	c.processors.SetBytes(b[cardHeader:end])
-	return c, c.name.UnmarshalBinary(b[end:])
+	name := cardHeader + int(binary.LittleEndian.Uint16(b[10:]))
+	end := name + int(binary.LittleEndian.Uint16(b[12:]))
+	if len(b) < end {
+		return nil, nil, errShortCard
+	}
+	c := &card{revision: int(b[0]), wishes: wishes(b[1]), host: [8]byte(b[2:])}
+	c.processors.SetBytes(b[cardHeader:name])
+	return c, b[end:], c.name.UnmarshalBinary(b[name:end])
 }
 
-// exchangeCards returns those of all ranks.
-func (j *job) exchangeCards(ctx context.Context) ([]*card, error) {
-	own, rank := ownCard(j.ep.Name()), j.launcher.Rank()
-	name, err := own.name.MarshalBinary()
-	if err == nil {
-		err = j.launcher.Put(ctx, keyOf(nameKey, rank), name)
-	}
-	if err == nil {
-		err = j.launcher.Put(ctx, keyOf(cardKey, rank), own.appendTo(name))
-	}
-	if err == nil {
-		err = j.launcher.Barrier(ctx)
-	}
-	if err != nil {
-		return nil, err
-	}
-	// A launcher may refuse this. If the trouble is worse, the next call fails too.
-	_ = j.launcher.Put(ctx, keyOf(joinedKey, rank), nil)
-	cards := make([]*card, j.launcher.Size())
-	for rank := range cards {
-		if cards[rank], err = j.cardOf(ctx, rank); err != nil {
-			return nil, fmt.Errorf("the name of rank %d: %w", rank, err)
-		}
-	}
-	return cards, nil
+// terms are what the ranks conclude from the cards. All find the same.
+type terms struct {
+	revision, crowding int   // see coll.Config
+	hosts              []int // by rank
+	hostOrder          bool  // all allow it
+	profiled           bool  // some rank is
 }
 
-func (j *job) cardOf(ctx context.Context, rank int) (*card, error) {
-	if value, err := j.launcher.Get(ctx, keyOf(cardKey, rank)); err == nil {
-		return parseCard(value)
-	}
-	c := &card{revision: 1}
-	value, err := j.launcher.Get(ctx, keyOf(nameKey, rank))
-	if err != nil {
-		return nil, err
-	}
-	return c, c.name.UnmarshalBinary(value)
-}
-
-// terms returns the Revision and the Crowding for the job's groups. All ranks find the same.
-func terms(cards []*card) (revision, crowding int) {
+func termsOf(cards []*card) terms {
 	type host struct {
-		ranks      int
-		processors big.Int
+		number, ranks int
+		processors    big.Int
 	}
 	hosts := map[[8]byte]*host{}
-	revision, crowding = coll.NewestRevision, 1
+	t := terms{revision: coll.NewestRevision, crowding: 1, hostOrder: true}
 	for _, c := range cards {
-		revision = min(revision, c.revision)
-		if name := c.name.Parts(); name.WellKnown == "" && c.processors.Sign() > 0 { // a well-known name does not tell its host
-			if hosts[name.Host] == nil {
-				hosts[name.Host] = new(host)
-			}
-			h := hosts[name.Host]
+		t.revision = min(t.revision, c.revision)
+		t.hostOrder, t.profiled = t.hostOrder && c.wishes&allowsHostOrder != 0, t.profiled || c.wishes&wantsProfile != 0
+		h := hosts[c.host]
+		if h == nil {
+			h = &host{number: len(hosts)}
+			hosts[c.host] = h
+		}
+		if t.hosts = append(t.hosts, h.number); c.processors.Sign() > 0 {
 			h.ranks++
 			h.processors.Or(&h.processors, &c.processors)
 		}
-	}
-	if revision < 2 {
-		return revision, 1
 	}
 	for _, h := range hosts {
 		processors := 0
 		for _, word := range h.processors.Bits() {
 			processors += bits.OnesCount(uint(word))
 		}
-		crowding = max(crowding, (h.ranks+processors/2)/processors)
+		if t.revision >= 2 && processors > 0 {
+			t.crowding = max(t.crowding, (h.ranks+processors/2)/processors)
+		}
 	}
-	return revision, crowding
+	return t
 }

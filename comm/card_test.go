@@ -11,7 +11,7 @@ import (
 func cardOn(t testing.TB, host byte, processors uint64) *card {
 	name, err := fabric.NameParts{Host: [8]byte{host}, Addresses: []fabric.Address{{Transport: "shm", Addr: "a"}}}.Name()
 	require.NoError(t, err)
-	c := &card{name: name, revision: 2}
+	c := &card{name: name, revision: 2, host: [8]byte{host}}
 	c.processors.SetUint64(processors)
 	return c
 }
@@ -31,28 +31,30 @@ func TestTerms(t *testing.T) {
 		"one host crowded":                {[]*card{a, far, far}, 2, 2},
 		"with a first release":            {[]*card{a, a, a, old}, 1, 1},
 	} {
-		revision, crowding := terms(c.cards)
-		require.Equal(t, [2]int{c.revision, c.crowding}, [2]int{revision, crowding}, name)
+		got := termsOf(c.cards)
+		require.Equal(t, [2]int{c.revision, c.crowding}, [2]int{got.revision, got.crowding}, name)
 	}
+	require.Equal(t, []int{0, 1, 0, 1}, termsOf([]*card{far, a, far, b}).hosts)
+	a.wishes = allowsHostOrder
+	require.True(t, termsOf([]*card{a, a}).hostOrder)
+	require.False(t, termsOf([]*card{a, b}).hostOrder, "all must allow it")
 }
 
 func FuzzParseCard(f *testing.F) {
-	own := ownCard(cardOn(f, 1, 0).name)
-	name, err := own.name.MarshalBinary()
+	own := cardOn(f, 1, 0x1ff)
+	own.wishes = wantsProfile
+	parsed, rest, err := parseCard(append(own.appendTo(nil), 7))
 	require.NoError(f, err)
-	parsed, err := parseCard(own.appendTo(name))
-	require.NoError(f, err)
-	require.Equal(f, own.appendTo(name), parsed.appendTo(name))
-	require.Equal(f, own.name, parsed.name)
-	require.Positive(f, parsed.processors.Sign())
+	require.Equal(f, own, parsed)
+	require.Equal(f, []byte{7}, rest)
 
-	f.Add(own.appendTo(name))
+	f.Add(own.appendTo(nil))
 	f.Add([]byte{2, 0xff, 0xff})
 	f.Fuzz(func(t *testing.T, b []byte) {
-		if c, err := parseCard(b); err == nil {
-			revision, crowding := terms([]*card{c})
-			require.LessOrEqual(t, revision, 2)
-			require.Equal(t, 1, crowding)
+		if c, _, err := parseCard(b); err == nil {
+			got := termsOf([]*card{c})
+			require.LessOrEqual(t, got.revision, 2)
+			require.Equal(t, 1, got.crowding)
 		}
 	})
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/cause"
 )
 
 const (
@@ -34,14 +35,26 @@ const (
 // 2 seconds. It also reports what [coll.Group.Close] finds too late for the Close
 // of another communicator.
 //
+// In a panic, the other ranks learn nothing until the panic has been printed or
+// recovered, so that their failures do not hide it.
+//
 // A launcher may take an exit without Close for a failure. A second Close does
 // nothing, nor does that of the nil that [Comm.Split] may return.
 func (c *Comm) Close() error {
 	if c == nil || c.closed.Swap(true) {
 		return nil
 	}
+	if place, ok := panicPlace(); ok && c.closeInPanic(place) {
+		return nil
+	}
+	return c.finishClosing()
+}
+
+func (c *Comm) finishClosing() error {
 	if c.slot == worldSlot {
-		return c.job.leave(c)
+		return c.job.leave()
+	} else if c.leaving.Swap(true) {
+		return nil
 	}
 	_ = c.ep.Progress() // for sends that only wait for that; it fails if the world is closed
 	err := c.leave(false)
@@ -50,7 +63,7 @@ func (c *Comm) Close() error {
 	if c.group.Settled() {
 		return errors.Join(err, c.free())
 	}
-	c.job.parting.add(c)
+	c.job.unsettled.add(c)
 	return err
 }
 
@@ -62,6 +75,7 @@ func (c *Comm) leave(silently bool) error {
 	if c.group.Err() == nil {
 		c.ep.noteClosed(c.slot, c.id)
 	}
+	c.ep.part(c.slot, c.id, absent)
 	c.group.Leave(silently)
 	c.endAll(&c.collectives.shelf, func(*transfer) {})
 	return errors.Join(err, c.watch.Close(), c.channel.Close())
@@ -71,14 +85,14 @@ func (c *Comm) leave(silently bool) error {
 // sends that failed.
 func (c *Comm) endMessages() error {
 	var first error
-	failed := 0
+	dropped := 0
 	for i := range c.partners {
 		c.endAll(&c.partners[i].shelf, func(t *transfer) {
-			if t.op != fabric.OpSend || t.err == nil {
+			if t.op == fabric.OpRecv || t.op == fabric.OpRead || t.err == nil {
 				return
 			}
-			if failed++; first == nil {
-				first = fmt.Errorf("to rank %d with tag %d: %w", t.rank, t.tag, t.err)
+			if dropped++; first == nil {
+				first = cause.Of(t.err)
 			}
 		})
 	}
@@ -86,7 +100,7 @@ func (c *Comm) endMessages() error {
 		return nil
 	}
 	return &fabric.OpError{Op: "close", Err: fmt.Errorf("%w: dropped %d of the started sends (wait for them before Close), the first %w",
-		fabric.ErrUndelivered, failed, first)}
+		fabric.ErrUndelivered, dropped, first)}
 }
 
 // free is the rest of Close.
@@ -95,21 +109,21 @@ func (c *Comm) free() error {
 	return c.group.Close()
 }
 
-// parting has the closed communicators whose groups still expect something of another rank.
-type parting struct {
+// unsettled has the closed communicators whose groups still expect something of another rank.
+type unsettled struct {
 	mu    sync.Mutex
 	comms []*Comm
 	err   error // the first that one of them ended in
 }
 
-func (p *parting) add(c *Comm) {
+func (p *unsettled) add(c *Comm) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.comms = append(p.comms, c)
 }
 
 // free frees those that accepts picks, and returns the first error so far.
-func (p *parting) free(accepts func(*Comm) bool) error {
+func (p *unsettled) free(accepts func(*Comm) bool) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.comms = slices.DeleteFunc(p.comms, func(c *Comm) bool {
@@ -126,23 +140,36 @@ func (p *parting) free(accepts func(*Comm) bool) error {
 
 func (c *Comm) settled() bool { return c.group.Settled() }
 
-func (j *job) freeSettled() { _ = j.parting.free((*Comm).settled) } // the world's Close returns the error
+func (j *job) freeSettled() { _ = j.unsettled.free((*Comm).settled) } // the world's Close returns the error
 
-// leave is the world's Close.
-func (j *job) leave(world *Comm) error {
-	ctx, cancel := context.WithTimeout(context.Background(), j.linger)
-	defer cancel()
+// outlastsWorld reports whether the links may stay for long after the world is closed.
+func (j *job) outlastsWorld() bool { return j.domain == nil || j.profiled }
+
+// leave is the world's Close. A second call waits for the first, and has its result.
+func (j *job) leave() error {
+	j.leaving.Do(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), j.linger)
+		defer cancel()
+		v := j.world.begin("Close")
+		err := j.closeComms(ctx)
+		v.end(0)
+		j.leaveErr = errors.Join(err, j.writeProfile(ctx), j.release(ctx))
+	})
+	return j.leaveErr
+}
+
+func (j *job) closeComms(ctx context.Context) error {
 	all := j.slots.comms()
 	var open []*Comm
 	for _, c := range all {
-		if c == world || !c.closed.Swap(true) {
+		if c.closed.Store(true); !c.leaving.Swap(true) {
 			open = append(open, c)
 		}
 	}
 	deliverStarted(ctx, open)
 
 	// The end of the links tells the others, unless this rank must first wait for one.
-	silently := !slices.ContainsFunc(all, func(c *Comm) bool { return !c.settled() })
+	silently := !j.outlastsWorld() && !slices.ContainsFunc(all, func(c *Comm) bool { return !c.settled() })
 	var errs []error
 	for _, c := range open {
 		errs = append(errs, c.leave(silently))
@@ -150,13 +177,23 @@ func (j *job) leave(world *Comm) error {
 	for _, c := range open {
 		errs = append(errs, c.free())
 	}
-	errs = append(errs, j.parting.free(func(*Comm) bool { return true }))
+	j.endings.endAll()
+	return errors.Join(append(errs, j.unsettled.free(func(*Comm) bool { return true }))...)
+}
+
+// release frees what the communicators shared. On an endpoint of the caller's the desk stays, to
+// tell others that this rank has left.
+func (j *job) release(ctx context.Context) error {
 	j.leaveWord(ctx)
-	for _, ep := range j.slots.allEndpoints() {
-		errs = append(errs, ep.desk.Close())
-	}
-	if err := j.domain.Close(); !world.revocationKnown.Load() || !errors.Is(err, fabric.ErrUndelivered) {
-		errs = append(errs, err)
+	j.reporter.stop()
+	var errs []error
+	if j.domain != nil {
+		for _, ep := range j.slots.allEndpoints() {
+			errs = append(errs, ep.desk.Close())
+		}
+		if err := j.domain.Close(); !j.world.revocationKnown.Load() || !errors.Is(err, fabric.ErrUndelivered) {
+			errs = append(errs, j.renamed(err))
+		}
 	}
 	if j.launcher != nil {
 		ctx, cancel := context.WithTimeout(context.Background(), launcherWait)
@@ -210,13 +247,13 @@ func awaitReceivers(ctx context.Context, sends []Request) {
 	for _, r := range sends {
 		if !asked[r.partner] {
 			asked[r.partner] = true
-			if ping, err := r.t.comm.ep.ping([]fabric.Peer{r.partner.peer}, fabric.Delivered); err == nil {
-				pings = append(pings, ping)
+			if sent, err := r.t.comm.ep.tellAll([]fabric.Peer{r.partner.peer}, ping, fabric.Delivered); err == nil {
+				pings = append(pings, sent)
 			}
 		}
 	}
-	for _, ping := range pings {
-		_ = ping.Await(ctx) // closing the desk ends it otherwise
+	for _, sent := range pings {
+		_ = sent.Await(ctx) // closing the desk ends it otherwise
 	}
 }
 

@@ -2,22 +2,12 @@ package comm
 
 import (
 	"errors"
-	"fmt"
 	"sync"
 	"sync/atomic"
 
 	"github.com/weft-fabric/weft/coll"
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/request"
-)
-
-// Kinds of failure, for [errors.Is]. See also those of package [fabric].
-var (
-	// ErrRevoked reports a communicator in which some rank has failed.
-	ErrRevoked = coll.ErrRevoked
-	// ErrMismatch reports ranks that disagree on a collective, or on the element
-	// type of a message.
-	ErrMismatch = coll.ErrMismatch
 )
 
 // A Comm is a communicator: a set of processes with ranks, whose messages and
@@ -35,9 +25,13 @@ type Comm struct {
 	partners []partner      // AnyRank, and then the ranks
 	ranks    map[fabric.Peer]int
 	pool     pool
+	arrivals atomic.Pointer[fabric.Counter] // see probe.go
+	origin   *Comm                          // that Shrink made it from
 
 	stopped atomic.Pointer[error] // the revocation or Close that ended all messages
 	closed  atomic.Bool
+	leaving atomic.Bool // which follows closed at once, except in a panic
+	shrunk  atomic.Bool
 	// revocationKnown is set once the program has been told, so Close need not report what was lost.
 	revocationKnown atomic.Bool
 
@@ -45,6 +39,7 @@ type Comm struct {
 	mu          sync.Mutex
 	lostRanks   int
 	collectives collectives
+	probes      []message // that wait now
 }
 
 // A partner is a rank, or AnyRank, as the other end of messages.
@@ -58,19 +53,24 @@ type partner struct {
 	unjudged bool                  // see judge; under Comm.mu
 	told     bool                  // see tell; under Comm.mu
 
-	reviewDue atomic.Bool // see reviewLater
+	reviewDue atomic.Bool   // see reviewLater
+	parted    atomic.Uint64 // see shrink.go
 	shelf
 }
 
 func (c *Comm) partner(rank int) *partner { return &c.partners[rank-AnyRank] }
 
 func (j *job) newComm(p plan) (*Comm, error) {
-	c := &Comm{job: j, seat: p.seat, id: p.id, partners: make([]partner, 1+len(p.members)), ranks: map[fabric.Peer]int{}}
+	c := &Comm{job: j, seat: p.seat, id: p.id, origin: p.origin, partners: make([]partner, 1+len(p.members)), ranks: map[fabric.Peer]int{}}
 	c.partner(AnyRank).rank, c.partner(AnyRank).peer = AnyRank, fabric.AnyPeer
-	peers := make([]fabric.Peer, len(p.members))
+	peers, hosts := make([]fabric.Peer, len(p.members)), make([]int, len(p.members))
 	for rank, m := range p.members {
 		peers[rank], c.ranks[m.peer], c.partner(rank).rank, c.partner(rank).member = m.peer, rank, rank, m
-		c.partner(rank).asked.Store(p.mixed || p.slot == worldSlot || rank == p.rank)
+		hosts[rank] = j.hosts[m.worldRank]
+		c.partner(rank).asked.Store(p.mixed || p.slot == worldSlot && !j.outlastsWorld() || rank == p.rank)
+	}
+	if j.revision < 2 {
+		hosts = nil
 	}
 	ep, slot := p.ep.Endpoint, p.slot
 	c.mu.Lock() // the handler may run as soon as the channel is open
@@ -87,6 +87,7 @@ func (j *job) newComm(p plan) (*Comm, error) {
 	c.group, err = coll.NewGroup(ep, coll.Config{
 		Members: peers, Rank: p.rank, Channel: channelOf(slot) + 2, ID: p.id, Linger: j.linger, Revision: j.revision, Crowding: j.crowding,
 		Events: c.channel, OnRevoke: c.stop, OnLeave: c.noteLeaving, NoOffload: j.noOffload, SingleGoroutine: j.unlocked,
+		Hosts: hosts, HostOrder: j.hostOrder, Name: c.name,
 	})
 	if err != nil {
 		return nil, errors.Join(err, c.watch.Close(), c.channel.Close())
@@ -104,9 +105,13 @@ func (c *Comm) handle(e fabric.Completion) {
 	case fabric.OpPeerLost:
 		c.noteLoss(e.Peer, e.Err)
 	case fabric.OpCollective:
-		c.collectives.endOldest(e.Err)
+		c.endOldestCollective(e.Err)
 	case fabric.OpRequest:
-		c.review(&c.partners[e.Context])
+		if e.Context&endedContext != 0 {
+			c.job.endings.note(e.Context &^ endedContext)
+		} else {
+			c.review(&c.partners[e.Context])
+		}
 	default:
 	}
 }
@@ -116,6 +121,25 @@ func (c *Comm) Rank() int { return c.group.Rank() }
 
 // Size returns the number of ranks.
 func (c *Comm) Size() int { return len(c.partners) - 1 }
+
+// WorldRank returns the rank in the world of one of c's, or [NoRank] if c has no such rank.
+func (c *Comm) WorldRank(rank int) int {
+	if c.checkRank(rank) != nil {
+		return NoRank
+	}
+	return c.partner(rank).worldRank
+}
+
+// Endpoint returns the endpoint that c uses, and the handles of c's ranks on it. The caller may
+// post to it, with a [fabric.Request] or on channels of its own below 1000. It must not close
+// the endpoint, or end its links.
+func (c *Comm) Endpoint() (fabric.Endpoint, []fabric.Peer) {
+	peers := make([]fabric.Peer, c.Size())
+	for rank := range peers {
+		peers[rank] = c.partner(rank).peer
+	}
+	return c.ep.Endpoint, peers
+}
 
 // Provider returns the name of the provider in use.
 func (c *Comm) Provider() string { return c.job.provider }
@@ -148,8 +172,4 @@ func (c *Comm) checkRank(rank int) error {
 		return invalid("rank %d; want 0 to %d", rank, c.Size()-1)
 	}
 	return nil
-}
-
-func invalid(format string, args ...any) error { // any: as in fmt
-	return fmt.Errorf("%w: %s", fabric.ErrInvalid, fmt.Sprintf(format, args...))
 }

@@ -2,6 +2,7 @@ package comm
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 
@@ -14,16 +15,30 @@ import (
 // by then, it is told so. If not, the question has made the link.
 //
 // That needs a channel that outlasts the communicator: the endpoint's desk. Nobody
-// asks about the world, whose Close ends the links, or where a rank of the first release,
+// asks about the world, if its Close ends the links, or where a rank of the first release,
 // which has no desk, may be a member.
 
-const deskChannel = firstChannel - 1
+const (
+	deskChannel   = firstChannel - 1
+	parcelChannel = firstChannel - 2 // see parcel.go
+)
 
 // The data of the empty messages to a desk. Their tag is a slot above an ID.
 const (
 	ping = iota // it only has to arrive
 	haveYouLeft
 	iHaveLeft
+	// See shrinkdesk.go.
+	haveYouParted
+	absent
+	withdrawn
+	finished // with a digest of the verdict above it
+	// These have a rank of the world in place of the ID.
+	goodbye  // see fate.go
+	aborting // with the exit status above it
+	pleaseReport
+
+	kindBits = 8
 )
 
 // maxBacklog bounds the desk's messages that wait for room in a send queue.
@@ -38,6 +53,7 @@ type endpoint struct {
 	desk     fabric.Channel
 	closedID [slotCount]uint32 // of the last communicator that was closed in each slot
 	backlog  []fabric.Request
+	partings partings
 }
 
 func (j *job) openEndpoint() (*endpoint, error) {
@@ -45,11 +61,23 @@ func (j *job) openEndpoint() (*endpoint, error) {
 	if j.ep != nil {
 		cfg.Listen, cfg.Key = "", ""
 	}
+	if j.domain == nil {
+		return nil, fmt.Errorf("%w: Config.Over gives the job only one", fabric.ErrBusy)
+	}
 	opened, err := j.domain.OpenEndpoint(cfg)
 	if err != nil {
 		return nil, err
 	}
-	ep := &endpoint{Endpoint: opened, job: j}
+	ep, err := j.adopt(opened)
+	if err != nil {
+		return nil, errors.Join(err, opened.Close())
+	}
+	return ep, nil
+}
+
+// adopt gives an endpoint its desk.
+func (j *job) adopt(opened fabric.Endpoint) (_ *endpoint, err error) {
+	ep := &endpoint{Endpoint: opened, job: j, partings: partings{map[int]parting{}, map[asker]uint32{}}}
 	ep.mu.Lock() // the handler may run as soon as the channel is open
 	ep.desk, err = request.OpenChannel(opened, fabric.ChannelConfig{Number: deskChannel, Handler: ep.handle, ReportLoss: true, Expendable: true})
 	if err == nil {
@@ -57,7 +85,7 @@ func (j *job) openEndpoint() (*endpoint, error) {
 	}
 	ep.mu.Unlock()
 	if err != nil {
-		return nil, errors.Join(err, opened.Close())
+		return nil, err
 	}
 	j.slots.addEndpoint(ep)
 	return ep, nil
@@ -78,7 +106,7 @@ func (ep *endpoint) handle(e fabric.Completion) {
 }
 
 func (ep *endpoint) serve(from fabric.Peer, what uint64, slot int, id uint32) {
-	switch what {
+	switch uint8(what) {
 	case haveYouLeft:
 		ep.mu.Lock()
 		left := id <= ep.closedID[slot] // IDs rise
@@ -87,12 +115,30 @@ func (ep *endpoint) serve(from fabric.Peer, what uint64, slot int, id uint32) {
 			ep.tell(from, iHaveLeft, slot, id)
 		}
 	case iHaveLeft:
-		if c := ep.job.slots.at(seat{ep, slot}); c != nil && c.id == id {
-			if rank, ok := c.ranks[from]; ok {
-				c.noteLeaving(rank)
-			}
+		if c, p := ep.partnerAt(from, slot, id); p != nil {
+			c.noteLeaving(p.rank)
+		}
+	case haveYouParted:
+		ep.answerShrinker(from, slot, id)
+	case absent, withdrawn, finished:
+		ep.noteParting(from, what, slot, id)
+	case goodbye:
+		ep.job.fates.noteFinished(int(id))
+	case aborting:
+		ep.job.obeyAbort(int(id), int(what>>kindBits))
+	case pleaseReport:
+		ep.job.reporter.ask()
+	}
+}
+
+// partnerAt finds the sender of a message to the desk in the communicator that it is about.
+func (ep *endpoint) partnerAt(from fabric.Peer, slot int, id uint32) (*Comm, *partner) {
+	if c := ep.job.slots.at(seat{ep, slot}); c != nil && c.id == id {
+		if rank, ok := c.ranks[from]; ok {
+			return c, c.partner(rank)
 		}
 	}
+	return nil, nil
 }
 
 func (ep *endpoint) noteClosed(slot int, id uint32) {
@@ -119,11 +165,11 @@ func (ep *endpoint) tell(to fabric.Peer, what uint64, slot int, id uint32) {
 	}
 }
 
-// ping sends an empty message to each peer. The request ends when all have ended.
-func (ep *endpoint) ping(peers []fabric.Peer, flags fabric.Flags) (fabric.Request, error) {
+// tellAll sends each peer's desk a message from this rank. The request ends when all have ended.
+func (ep *endpoint) tellAll(peers []fabric.Peer, what uint64, flags fabric.Flags) (fabric.Request, error) {
 	r, err := ep.desk.NewRequest()
 	for i := 0; i < len(peers) && err == nil; i++ {
-		err = ep.desk.Send(nil, fabric.SendOp{To: peers[i], Data: ping, Flags: flags, Request: r})
+		err = ep.desk.Send(nil, fabric.SendOp{To: peers[i], Tag: uint64(ep.job.rank), Data: what, Flags: flags, Request: r})
 	}
 	return r, err
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/cause"
 )
 
 // This file ends the messages that cannot succeed any more.
@@ -47,6 +48,7 @@ func (c *Comm) stop(reason error) {
 	for i := range c.partners {
 		_ = c.channel.Cancel(contextOf(c.partners[i].rank)) // not found if there are none
 	}
+	c.wakeProbes()
 }
 
 // spreadRevocation follows a call that failed.
@@ -65,9 +67,20 @@ func (c *Comm) reported(err error) error {
 	return err
 }
 
+// failCollective is reported for a collective of this package's own, which may fail between those of the group.
+func (c *Comm) failCollective(ctx context.Context, err error) error {
+	if err != nil && !errors.Is(err, ErrRevoked) && !errors.Is(err, fabric.ErrClosed) {
+		err = cause.Of(err)
+		c.group.Revoke(err)
+		err = fmt.Errorf("%w by %s: %w", ErrRevoked, c.name(c.Rank()), err)
+	}
+	c.spreadRevocation(ctx, err)
+	return err
+}
+
 // noteLoss records a link that went down. That is no failure yet: the rank may
 // have done its part and left. But messages may be missing, so it is final.
-func (c *Comm) noteLoss(peer fabric.Peer, cause error) {
+func (c *Comm) noteLoss(peer fabric.Peer, why error) {
 	rank, ok := c.ranks[peer]
 	if !ok || c.group == nil {
 		return
@@ -78,13 +91,8 @@ func (c *Comm) noteLoss(peer fabric.Peer, cause error) {
 		c.reviewLater(p) // a post may have tried for a new link
 		return
 	}
-	closed := errors.Is(cause, fabric.ErrPeerClosed)
-	if closed {
-		c.giveUp(p, fmt.Errorf("rank %d left the job: %w", rank, cause))
-	} else {
-		c.giveUp(p, fmt.Errorf("rank %d: %w", rank, cause))
-	}
-	p.unjudged = !closed
+	c.giveUp(p, c.loss(rank, why))
+	p.unjudged = !errors.Is(why, fabric.ErrPeerClosed)
 	if c.partner(AnyRank).asked.Load() {
 		c.judge(p)
 	}
@@ -100,7 +108,7 @@ func (c *Comm) noteLeaving(rank int) {
 		return
 	}
 	p.left.Store(true)
-	c.giveUp(p, fmt.Errorf("rank %d: %w: it left the communicator", rank, fabric.ErrPeerLost))
+	c.giveUp(p, fmt.Errorf("%s: %w: it left the communicator", c.name(rank), fabric.ErrPeerLost))
 	c.countGone(p)
 }
 
@@ -121,6 +129,8 @@ func (c *Comm) forgiven(t *transfer) bool {
 func (c *Comm) giveUp(p *partner, reason error) {
 	if p.gone.CompareAndSwap(nil, &reason) {
 		_ = c.channel.Cancel(contextOf(p.rank)) // not found if there are none
+		c.stopAgreeing(p)
+		c.wakeProbes()
 		c.reviewLater(p)
 	}
 }

@@ -26,6 +26,7 @@ const (
 	cardKey     = "weft-card-"     // before the barrier: it is not of the first release
 	joinedKey   = "weft-joined-"   // after the barrier: whoever sees this would see the next
 	finishedKey = "weft-finished-" // in Close
+	failingKey  = "weft-failing-"  // in a panic, so that "weft run" waits for its text
 )
 
 func keyOf(prefix string, rank int) string { return prefix + strconv.Itoa(rank) }
@@ -33,7 +34,8 @@ func keyOf(prefix string, rank int) string { return prefix + strconv.Itoa(rank) 
 // fates is what a process knows of the ranks that have gone.
 type fates struct {
 	mu       sync.Mutex
-	goodbyes map[fabric.Peer]bool
+	goodbyes map[fabric.Peer]bool // from their endpoints
+	finished [maxGoodbyes]bool    // from their ranks, which may come before there is a handle for them
 
 	probe    sync.Once
 	showsNow bool // the launcher needs no barrier to show a value
@@ -48,10 +50,18 @@ func (f *fates) noteGoodbye(peer fabric.Peer) {
 	f.goodbyes[peer] = true
 }
 
-func (f *fates) saidGoodbye(peer fabric.Peer) bool {
+func (f *fates) noteFinished(rank int) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.goodbyes[peer]
+	if rank < maxGoodbyes {
+		f.finished[rank] = true
+	}
+}
+
+func (f *fates) saidGoodbye(rank int, peer fabric.Peer) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.goodbyes[peer] || rank < maxGoodbyes && f.finished[rank]
 }
 
 // lookUp reports whether a rank has put a key, and whether the launcher answered.
@@ -63,14 +73,18 @@ func (j *job) lookUp(prefix string, rank int) (found, answered bool) {
 }
 
 func (j *job) launcherKeepsWord() bool {
-	j.fates.probe.Do(func() { j.fates.showsNow, _ = j.lookUp(joinedKey, j.launcher.Rank()) })
+	j.fates.probe.Do(func() {
+		if j.launcher != nil {
+			j.fates.showsNow, _ = j.lookUp(joinedKey, j.rank)
+		}
+	})
 	return j.fates.showsNow
 }
 
 // died reports whether a rank that cannot be reached is known not to have closed the
 // world. It takes a few exchanges with the launcher.
 func (j *job) died(rank int) bool {
-	if j.launcher == nil || j.fates.saidGoodbye(j.peers[rank]) {
+	if j.fates.saidGoodbye(rank, j.peers[rank]) {
 		return false
 	}
 	if j.launcherKeepsWord() {
@@ -84,19 +98,15 @@ func (j *job) died(rank int) bool {
 	if len(j.peers) > maxGoodbyes || err != nil || info.State == fabric.LinkUp || errors.Is(info.Err, fabric.ErrPeerClosed) {
 		return false
 	}
-	promised, _ := j.lookUp(cardKey, rank)
-	return promised
+	return j.cards[rank].revision > 1
 }
 
 // leaveWord comes before the endpoints are closed.
 func (j *job) leaveWord(ctx context.Context) {
-	if j.launcher == nil {
-		return
-	}
 	if j.launcherKeepsWord() {
 		ctx, cancel := context.WithTimeout(context.Background(), launcherWait)
 		defer cancel()
-		_ = j.launcher.Put(ctx, keyOf(finishedKey, j.launcher.Rank()), nil) // Finalize reports a launcher that is lost
+		_ = j.launcher.Put(ctx, keyOf(finishedKey, j.rank), nil) // Finalize reports a launcher that is lost
 		return
 	}
 	if len(j.peers) > maxGoodbyes {
@@ -104,11 +114,11 @@ func (j *job) leaveWord(ctx context.Context) {
 	}
 	var strangers []fabric.Peer
 	for rank, peer := range j.peers {
-		if info, _ := j.ep.PeerInfo(peer); rank != j.launcher.Rank() && info.State < fabric.LinkUp {
+		if info, _ := j.ep.PeerInfo(peer); rank != j.rank && info.State < fabric.LinkUp {
 			strangers = append(strangers, peer)
 		}
 	}
-	if pings, err := j.ep.ping(strangers, fabric.Delivered); err == nil {
+	if pings, err := j.ep.tellAll(strangers, goodbye, fabric.Delivered); err == nil {
 		_, _ = pings.Wait(ctx) // a rank that has gone needs no word
 	}
 }

@@ -101,7 +101,7 @@ func launch(t testing.TB, cfg Config, size int, program func(context.Context, *C
 		client, err := pmi.Connect(ctx)
 		require.NoError(t, err)
 		wg.Go(func() {
-			world, err := cfg.join(ctx, client)
+			world, err := cfg.join(ctx, client, runner{})
 			if err == nil {
 				err = program(ctx, world)
 				err = errors.Join(err, world.Close())

@@ -1,20 +1,11 @@
-// Package comm is the short way to write a parallel program: [Join] finds the
-// launcher and returns the world, a [Comm] with ranks, typed messages,
-// collectives and [Comm.Split].
-//
-// Start the program with "weft run -n N", MPICH's mpiexec or "srun --mpi=pmi2".
-// Without a launcher it is a job of one. Importing comm brings every provider.
-//
-// The collectives are those of package [coll], which states their rules. A rank
-// that fails in one, or that sends to or receives from a rank that is lost,
-// revokes the communicator. Calls on every rank then end in [ErrRevoked]
-// rather than wait.
 package comm
 
 import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"sync"
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
@@ -32,109 +23,153 @@ const spin = time.Millisecond
 // defaultEagerLimit is that of [fabric.EndpointConfig].
 const defaultEagerLimit = 16 << 10
 
-// Config holds the settings for [Config.Join]. The zero value is the default.
-type Config struct {
-	// Provider names the provider, as in [fabric.Hints]. The default is what
-	// WEFT_PROVIDER names, or else the best.
-	Provider string
-	// Domain.Linger bounds the waits in the world's Close. By default nothing does.
-	Domain fabric.DomainConfig
-	// CQ sets progress and locking. A program that makes all its calls from one
-	// goroutine is fastest with ManualProgress and SingleGoroutine; its messages
-	// then move only while it is in a call. Spin is 1 ms by default.
-	CQ fabric.CQConfig
-	// Endpoint sets the sizes of queues. Join fills in CQ and Addresses, and
-	// turns ReportLoss off.
-	Endpoint fabric.EndpointConfig
-	// NoOffload keeps the provider from taking over barriers.
-	NoOffload bool
-}
+// leastAtomicSize stands for Limits.AtomicSize on an endpoint of the caller's, whose limits are unknown.
+const leastAtomicSize = 64
 
 // A job is what all the communicators of one Join share.
 type job struct {
-	launcher           *pmi.Client // nil in a job of one
-	provider           string
-	domain             fabric.Domain
-	addresses          fabric.AddressVector
-	endpointConfig     fabric.EndpointConfig
-	ep                 *endpoint     // the world's
-	peers              []fabric.Peer // the world's ranks
-	linger             time.Duration
-	revision, crowding int // see coll.Config
-	noOffload          bool
-	unlocked           bool
-	slots              slots
-	parting            parting
-	fates              fates
+	observer   *observer   // nil unless something needs to see the calls
+	launcher   *pmi.Client // or nil
+	runner     runner
+	rank, size int
+	cards      []*card
+	terms
+
+	provider       string
+	domain         fabric.Domain // nil with Config.Over
+	addresses      fabric.AddressVector
+	endpointConfig fabric.EndpointConfig
+	ep             *endpoint     // the world's
+	peers          []fabric.Peer // the world's ranks
+	world          *Comm
+
+	linger                      time.Duration
+	allocationLimit, atomicSize int
+	noOffload                   bool
+	unlocked                    bool
+	oneGoroutine                bool // so no other may make calls
+
+	slots     slots
+	unsettled unsettled
+	fates     fates
+	endings   endings
+	reporter  reporter
+
+	failing  sync.Once // see announcePanic
+	leaving  sync.Once
+	leaveErr error
 }
 
 // Join is [Config.Join] with the default settings.
 func Join(ctx context.Context) (*Comm, error) { return Config{}.Join(ctx) }
 
 // Join finds the launcher, exchanges names with the other processes of the job,
-// and returns the world. ctx bounds only the joining. Under a launcher, a
-// process can join once.
+// and returns the world, for the caller to close. ctx bounds only the joining. Under a launcher, a
+// process can join once. Most programs use [Run], which also reports their failure.
 //
-// Under a launcher that it cannot speak to, such as Open MPI's, the error
-// matches [pmi.ErrUnsupportedLauncher]. If the launcher goes away, it matches
-// [pmi.ErrLauncherLost].
-func (cfg Config) Join(ctx context.Context) (*Comm, error) {
+// Under a launcher that it cannot speak to, the error matches [pmi.ErrUnsupportedLauncher].
+// If the launcher goes away, it matches [pmi.ErrLauncherLost]. A Join that fails after it has
+// found the launcher aborts the job. It prints its error first, since the launcher may end the process at once.
+func (cfg Config) Join(ctx context.Context) (*Comm, error) { return cfg.findAndJoin(ctx, runner{}) }
+
+func (cfg Config) findAndJoin(ctx context.Context, r runner) (*Comm, error) {
+	if cfg.Startup != nil {
+		return cfg.join(ctx, nil, r)
+	}
 	launcher, err := pmi.Connect(ctx)
 	if err != nil && !errors.Is(err, pmi.ErrNoLauncher) {
-		return nil, &fabric.OpError{Op: "join", Err: err}
+		return nil, failed("join", err)
 	}
-	return cfg.join(ctx, launcher)
+	return cfg.join(ctx, launcher, r)
 }
 
-func (cfg Config) join(ctx context.Context, launcher *pmi.Client) (*Comm, error) {
-	j := &job{launcher: launcher, noOffload: cfg.NoOffload, unlocked: cfg.CQ.ManualProgress && cfg.CQ.SingleGoroutine}
-	world, err := j.start(ctx, cfg)
+func (cfg Config) join(ctx context.Context, launcher *pmi.Client, r runner) (*Comm, error) {
+	j := &job{launcher: launcher, runner: r, size: 1}
+	if launcher != nil {
+		j.rank, j.size = launcher.Rank(), launcher.Size()
+	} else if cfg.Startup != nil {
+		j.rank, j.size = cfg.Startup.Rank, cfg.Startup.Size
+	}
+	err := failed("join", j.start(ctx, &cfg))
 	if err == nil {
-		return world, nil
+		j.reporter.start(j, cfg.ReportAfter)
+		return j.world, nil
+	}
+	if launcher != nil {
+		if j.size > 1 {
+			err = announcedError{err}
+			j.say(err.Error())
+			_ = j.abortByLauncher(1) // if the launcher is lost, the others find that too
+		}
+		_ = launcher.Close() // with no Finalize, so that the others do not wait for us
 	}
 	if j.domain != nil {
 		_ = j.domain.Close() // nothing was sent
+	} else if j.ep != nil {
+		_ = j.ep.desk.Close()
 	}
-	if launcher != nil {
-		_ = launcher.Close() // with no Finalize, so that the others do not wait for us
-	}
-	return nil, &fabric.OpError{Op: "join", Err: err}
+	return nil, err
 }
 
-func (j *job) start(ctx context.Context, cfg Config) (*Comm, error) {
-	if err := j.open(cfg); err != nil {
-		return nil, err
+// An announcedError has been printed.
+type announcedError struct{ error }
+
+func (e announcedError) Unwrap() error { return e.error }
+
+func (j *job) start(ctx context.Context, cfg *Config) (err error) {
+	if err := cfg.complete(); err != nil {
+		return err
 	}
-	rank, names := 0, []fabric.Name{j.ep.Name()}
-	if j.launcher != nil {
-		cards, err := j.exchangeCards(ctx)
-		if err != nil {
-			return nil, err
-		}
-		rank, names = j.launcher.Rank(), nil
-		for _, c := range cards {
-			names = append(names, c.name)
-		}
-		j.revision, j.crowding = terms(cards)
+	j.noOffload, j.allocationLimit = cfg.NoOffload, cmp.Or(cfg.AllocationLimit, defaultAllocationLimit)
+	j.oneGoroutine, j.unlocked = cfg.CQ.SingleGoroutine, cfg.CQ.ManualProgress && cfg.CQ.SingleGoroutine
+	j.reporter.asked = make(chan struct{}, 1)
+	if j.observer, err = j.newObserver(cfg); err != nil {
+		return err
 	}
-	var err error
-	if j.peers, err = j.addresses.InsertAll(names); err != nil {
-		return nil, err
+	if err := j.open(*cfg); err != nil {
+		return err
 	}
-	world := plan{seat: seat{j.ep, worldSlot}, rank: rank}
+	switch own := j.ownCard(cfg); {
+	case cfg.Startup != nil:
+		err = j.exchangeBy(ctx, cfg.Startup.Exchange, own)
+	case j.launcher != nil:
+		err = j.exchangeThroughLauncher(ctx, own)
+	default:
+		j.cards = []*card{own}
+		err = j.insertNames()
+	}
+	if err != nil {
+		return err
+	}
+	j.terms = termsOf(j.cards)
+	j.endings.selections, j.endings.drives = map[uint64]selection{}, !j.oneGoroutine
+	if j.endings.count, err = j.ep.OpenCounter(); err != nil {
+		return err
+	}
+	world := plan{seat: seat{j.ep, worldSlot}, rank: j.rank, mixed: j.revision < 2}
 	for rank, peer := range j.peers {
 		world.members = append(world.members, member{peer, rank})
 	}
 	j.slots.reserve(world.seat)
-	return j.newComm(world)
+	j.world, err = j.newComm(world)
+	return err
 }
 
-func (j *job) open(cfg Config) error {
+func (j *job) open(cfg Config) (err error) {
+	if cfg.Over != nil {
+		j.provider, j.addresses, j.endpointConfig = cfg.Provider, cfg.Endpoint.Addresses, cfg.Endpoint
+		j.linger, j.atomicSize = cmp.Or(cfg.Domain.Linger, forever), leastAtomicSize
+		j.slots.init(channelOf(slotCount))
+		if j.ep, err = j.adopt(cfg.Over); errors.Is(err, fabric.ErrBusy) {
+			return fmt.Errorf("the endpoint in Over has served another job, or its channel %w", err)
+		}
+		return err
+	}
 	infos, err := fabric.Discover(fabric.Hints{Provider: cfg.Provider, Caps: fabric.Tagged | fabric.Counters, Config: cfg.Domain})
 	if err != nil {
 		return err
 	}
-	j.provider = infos[0].Provider
+	j.provider, j.atomicSize = infos[0].Provider, max(infos[0].Limits.AtomicSize&^7, 8)
 	j.slots.init(infos[0].Limits.Channels)
 	j.linger = cmp.Or(infos[0].Config.Linger, forever)
 	infos[0].Config.Linger = j.linger

@@ -67,7 +67,7 @@ func TestJoinEndsWithoutTheOthers(t *testing.T) {
 		require.NoError(t, err)
 		result := make(chan error)
 		go func() {
-			_, err := Config{}.join(ctx, client)
+			_, err := Config{}.join(ctx, client, runner{})
 			result <- err
 		}()
 		if errors.Is(want, context.Canceled) {

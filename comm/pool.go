@@ -66,6 +66,9 @@ func (c *Comm) take(p *partner) (*transfer, error) {
 
 func (c *Comm) recycle(t *transfer) {
 	s := t.shelf
+	if t.packed != nil {
+		t.release()
+	}
 	for i := range s.idle {
 		if s.idle[i].Load() == nil && s.idle[i].CompareAndSwap(nil, t) {
 			return
@@ -82,7 +85,7 @@ func (c *Comm) recycle(t *transfer) {
 	if t.next != nil {
 		t.next.prev = t.prev
 	}
-	t.home = home{}
+	t.home, t.packed = home{}, nil
 	if len(c.pool.spare) < maxSpare {
 		c.pool.spare = append(c.pool.spare, t)
 	}

@@ -3,6 +3,7 @@ package comm
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -10,7 +11,7 @@ import (
 	"github.com/weft-fabric/weft/fabric"
 )
 
-// A Request is a send, receive or collective in flight. Call Wait once for each.
+// A Request is a message, an access to a window or a collective in flight. Call Wait once for each.
 // The zero Request has ended, and succeeded.
 type Request struct {
 	t       *transfer
@@ -18,7 +19,13 @@ type Request struct {
 	partner *partner
 }
 
-// A transfer is the state of a send, a receive or a non-blocking collective. It is
+// A Request with no transfer is zero, or has one of these as its use.
+const (
+	sentAtOnce = iota + 1
+	withNobody
+)
+
+// A transfer is the state of a message, an access or a non-blocking collective. It is
 // used again and again, so that they allocate nothing.
 type transfer struct {
 	comm    *Comm
@@ -26,8 +33,11 @@ type transfer struct {
 	home
 
 	message
-	size int // of a send, in bytes
+	size int // in bytes: of its buffer, and then of what was moved
+	strided
 	collective
+	watched
+	observed bool // a receive whose bytes the profile lacks
 
 	// use rises when a Request is handed out, and again when it has been waited for.
 	// In between it is odd, and mu guards the transfer and the waiting on it.
@@ -53,6 +63,25 @@ func (t *transfer) end(ctx context.Context) {
 		t.status, t.err = t.comm.await(ctx, t)
 	}
 	t.ended = true
+}
+
+// describe says what a transfer that has not ended waits for.
+func (t *transfer) describe() string {
+	if t.op == fabric.OpCollective {
+		return t.comm.describeCollective()
+	}
+	return opName(t.op) + " " + t.comm.describe(t.message)
+}
+
+// hasEnded reports whether Wait would return at once. It makes no progress.
+func (r Request) hasEnded() bool {
+	switch t := r.t; {
+	case t == nil || t.use.Load() != r.use:
+		return true
+	case t.op == fabric.OpCollective:
+		return t.counted()
+	}
+	return r.t.request.Done()
 }
 
 // tryEnd is end if that would return at once, and reports whether it would. It leaves
@@ -89,8 +118,17 @@ func (c *Comm) endAll(s *shelf, ended func(*transfer)) {
 // Done makes progress without blocking, and reports whether the request has
 // ended, so that Wait will return at once.
 func (r Request) Done() bool {
+	if r.t == nil {
+		return true
+	}
+	done := r.poll()
+	r.t.comm.job.observer.polled(done)
+	return done
+}
+
+func (r Request) poll() bool {
 	t := r.t
-	if t == nil || t.comm.ep.Progress() != nil || t.use.Load() != r.use || t.tryEnd() {
+	if t.comm.ep.Progress() != nil || t.use.Load() != r.use || t.tryEnd() {
 		return true
 	}
 	if r.partner != nil && r.partner.gone.Load() != nil {
@@ -106,14 +144,41 @@ func (r Request) Done() bool {
 // it is too late and the request succeeds. A cancelled send or receive had no
 // effect. Cancelling a collective revokes the communicator.
 func (r Request) Wait(ctx context.Context) (Status, error) {
+	var v *visit
+	if r.t != nil {
+		v = r.t.comm.begin("Wait")
+	}
 	status, _, err := r.wait(ctx, nil)
+	v.end(0)
 	return status, err
+}
+
+// Await waits for the request to end, and leaves its result for Wait. If ctx ends first, the
+// error matches ctx's and says what is awaited, and the request goes on.
+func (r Request) Await(ctx context.Context) error {
+	t := r.t
+	if t == nil || t.use.Load() != r.use {
+		return nil
+	}
+	defer t.comm.begin("Await").end(0)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.use.Load() != r.use {
+		return nil
+	} else if t.expires(ctx) {
+		return failed("wait", fmt.Errorf("%s: %w", t.describe(), ctx.Err()))
+	}
+	t.end(context.Background())
+	return nil
 }
 
 // wait is Wait. If ctx ends first it cancels the others too, and says so.
 func (r Request) wait(ctx context.Context, others []Request) (status Status, canceled bool, err error) {
 	if r.t == nil {
-		return Status{}, false, nil
+		if r.use == withNobody {
+			status = fromNobody
+		}
+		return status, false, nil
 	}
 	c := r.t.comm
 	status, fresh, err := r.collect(ctx, others, &canceled)
@@ -144,6 +209,13 @@ func (r Request) collect(ctx context.Context, others []Request, canceled *bool) 
 	t.end(ctx)
 	status, err = t.status, t.err
 	t.ended, t.status, t.err = false, Status{}, nil
+	if t.notifies {
+		t.watched = watched{}
+	}
+	if t.observed {
+		t.observed = false
+		t.comm.job.observer.received(t.size)
+	}
 	t.use.Add(1)
 	return status, true, err
 }
@@ -152,6 +224,10 @@ func (r Request) collect(ctx context.Context, others []Request, canceled *bool) 
 // first, it cancels all that are left at once, as in [Request.Wait].
 func WaitAll(ctx context.Context, requests ...Request) error {
 	var errs []error
+	var v *visit
+	if c := commOf(requests); c != nil {
+		v = c.begin("WaitAll")
+	}
 	canceled := false
 	for i, r := range requests {
 		var rest []Request
@@ -163,6 +239,7 @@ func WaitAll(ctx context.Context, requests ...Request) error {
 			errs = append(errs, err)
 		}
 	}
+	v.end(0)
 	return errors.Join(errs...)
 }
 
@@ -190,7 +267,7 @@ func cancelAll(requests []Request, cause error) {
 		case t.op != fabric.OpCollective:
 			t.request.Cancel()
 		case !t.counted():
-			t.comm.group.Revoke(cause)
+			t.comm.abandonCollective(cause)
 		}
 		t.mu.Unlock()
 	}

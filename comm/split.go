@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/weft-fabric/weft/coll"
 	"github.com/weft-fabric/weft/fabric"
 )
 
@@ -15,7 +16,8 @@ type plan struct {
 	id      uint32
 	rank    int
 	members []member
-	mixed   bool // some may be of the first release
+	mixed   bool  // some may be of the first release
+	origin  *Comm // if it comes from Shrink
 }
 
 // A member is the address of a rank.
@@ -31,16 +33,24 @@ type member struct {
 // At most 768 communicators, the world included, can be open in a process. If a rank
 // has that many, Split fails with [fabric.ErrBusy] on the ranks of its color.
 func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
+	defer c.begin("Split").end(0)
 	sub, err := c.split(ctx, color, key)
-	if err != nil {
-		return nil, &fabric.OpError{Op: "split", Err: err}
-	}
-	return sub, nil
+	return sub, failed("split", c.reported(err))
+}
+
+// Dup makes a communicator with the same ranks, whose messages and collectives never meet
+// those of c. A library takes one for itself. It is a [Comm.Split].
+func (c *Comm) Dup(ctx context.Context) (*Comm, error) { return c.Split(ctx, 0, 0) }
+
+// SplitByHost makes a communicator of the ranks on each host, in their order in c. It is a
+// [Comm.Split]. A container with a network of its own counts as a host.
+func (c *Comm) SplitByHost(ctx context.Context) (*Comm, error) {
+	return c.Split(ctx, c.job.hosts[c.job.rank], 0)
 }
 
 func (c *Comm) split(ctx context.Context, color, key int) (*Comm, error) {
 	all := make([]int64, 2*c.Size())
-	if err := Allgather(ctx, c, all, []int64{int64(color), int64(key)}); err != nil {
+	if err := coll.Allgather(ctx, c.group, all, []int64{int64(color), int64(key)}); err != nil {
 		return nil, err
 	}
 	var ranks []int
@@ -85,7 +95,7 @@ func (c *Comm) findCommonSlot(ctx context.Context, p *plan) (found bool, err err
 			taken = own.unavailable()
 		}
 		taken.remove(worldSlot) // so only ranks of the first release have it
-		if err := Allreduce(ctx, c, taken[:], taken[:], Or); err != nil {
+		if err := coll.Allreduce(ctx, c.group, taken[:], taken[:], Or); err != nil {
 			return false, err
 		}
 		p.mixed = taken.has(worldSlot)
@@ -101,7 +111,7 @@ func (c *Comm) findCommonSlot(ctx context.Context, p *plan) (found bool, err err
 			outcome[0] = 1
 		}
 		outcome[1] = own.nextID()
-		if err := Allreduce(ctx, c, outcome, outcome, Max); err != nil {
+		if err := coll.Allreduce(ctx, c.group, outcome, outcome, Max); err != nil {
 			return false, err
 		}
 		if outcome[0] == 0 {
@@ -139,27 +149,27 @@ func (c *Comm) spreadOverEndpoints(ctx context.Context, p *plan, ranks []int) er
 			"or the provider rules out more; close some communicators", fabric.ErrBusy, own.usable)
 	}
 	loads := own.loads()
-	if err := Allreduce(ctx, c, loads, loads, Max); err != nil {
+	if err := coll.Allreduce(ctx, c.group, loads, loads, Max); err != nil {
 		return err
 	}
 	loads = loads[worldSlot+1 : own.usable]
 	slot := worldSlot + 1 + slices.Index(loads, slices.Min(loads))
 
 	var name []byte
-	var refusal error
+	var trouble error
 	if len(ranks) > 0 {
-		if p.seat, refusal = c.job.reserveAnywhere(slot); refusal == nil {
-			name, refusal = p.ep.Name().MarshalBinary()
+		if p.seat, trouble = c.job.reserveAnywhere(slot); trouble == nil {
+			name, trouble = p.ep.Name().MarshalBinary()
 		}
 	}
 	offer := []int64{int64(own.nextID()), int64(len(name))}
-	if refusal == errTooMany { //nolint:errorlint // that very one
+	if trouble == errTooMany { //nolint:errorlint // that very one
 		offer[1] = atTheLimit
-	} else if refusal != nil {
+	} else if trouble != nil {
 		offer[1] = noEndpoint
 	}
 	offers := make([]int64, 2*c.Size())
-	if err := Allgather(ctx, c, offers, offer); err != nil {
+	if err := coll.Allgather(ctx, c.group, offers, offer); err != nil {
 		return err
 	}
 	sizes := make([]int, c.Size())
@@ -173,12 +183,12 @@ func (c *Comm) spreadOverEndpoints(ctx context.Context, p *plan, ranks []int) er
 	}
 	for _, rank := range ranks {
 		switch {
-		case refusal != nil:
-			return fmt.Errorf("rank %d: %w", c.Rank(), refusal)
+		case trouble != nil:
+			return fmt.Errorf("%s: %w", c.name(c.Rank()), trouble)
 		case sizes[rank] == atTheLimit:
-			return fmt.Errorf("rank %d: %w", rank, errTooMany)
+			return fmt.Errorf("%s: %w", c.name(rank), errTooMany)
 		case sizes[rank] < 0:
-			return fmt.Errorf("rank %d could not open another endpoint; its own error says why", rank)
+			return fmt.Errorf("%s could not open another endpoint; its own error says why", c.name(rank))
 		}
 	}
 	for i, rank := range ranks {
@@ -187,7 +197,7 @@ func (c *Comm) spreadOverEndpoints(ctx context.Context, p *plan, ranks []int) er
 			p.members[i].peer, err = c.job.addresses.Insert(name)
 		}
 		if err != nil {
-			err = fmt.Errorf("the name of rank %d: %w", rank, err)
+			err = fmt.Errorf("the name of %s: %w", c.name(rank), err)
 			c.Revoke(err)
 			return err
 		}
@@ -206,7 +216,7 @@ func (c *Comm) gatherNames(ctx context.Context, own []byte, sizes []int) ([][]by
 		total += counts[rank]
 	}
 	all := make([]byte, total)
-	if err := Allgatherv(ctx, c, all, own, counts, nil); err != nil {
+	if err := coll.Allgatherv(ctx, c.group, all, own, counts, nil); err != nil {
 		return nil, err
 	}
 	names := make([][]byte, len(sizes))

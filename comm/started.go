@@ -2,8 +2,12 @@ package comm
 
 import (
 	"context"
+	"fmt"
+	"slices"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/cause"
+	"github.com/weft-fabric/weft/internal/waits"
 )
 
 // This file has the non-blocking collectives. The group ends them in order, each with
@@ -15,6 +19,7 @@ type collective struct {
 	uses    uint64
 	outcome error // set before ends rises
 	later   *collective
+	notice  uint64 // see notify; under Comm.mu
 }
 
 // collectives is a queue of those in flight.
@@ -23,10 +28,11 @@ type collectives struct {
 	shelf
 }
 
-func (c *Comm) startCollective(start func() error) (Request, error) {
+func (c *Comm) startCollective(name string, bytes int, start func() error) (Request, error) {
+	defer c.begin(name).end(bytes)
 	t, err := c.takeForCollective()
 	if err != nil {
-		return Request{}, &fabric.OpError{Op: "start collective", Err: err}
+		return Request{}, failed("start collective", err)
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -66,10 +72,15 @@ func (q *collectives) push(k *collective) {
 	q.newest = k
 }
 
-func (q *collectives) endOldest(err error) {
+func (c *Comm) endOldestCollective(err error) {
+	q := &c.collectives
 	k := q.oldest
-	q.oldest, k.later, k.outcome = k.later, nil, err
+	notice := k.notice
+	q.oldest, k.later, k.outcome, k.notice = k.later, nil, err, 0
 	k.ends.Add(1)
+	if notice != 0 {
+		c.job.endings.note(notice &^ endedContext)
+	}
 }
 
 // counted reports whether its latest use has ended.
@@ -80,10 +91,43 @@ func (k *collective) counted() bool {
 
 func (c *Comm) awaitCollective(ctx context.Context, k *collective) error {
 	if err := k.ends.Wait(ctx, k.uses); err != nil && !k.counted() {
-		c.group.Revoke(err)
+		c.abandonCollective(err)
 		if k.ends.Wait(context.Background(), k.uses) != nil { // the endpoint is closed, which frees the buffers too
 			return &fabric.OpError{Op: "wait", Err: fabric.ErrClosed}
 		}
 	}
 	return k.outcome
+}
+
+// abandonCollective revokes the communicator, for a wait that has given up.
+func (c *Comm) abandonCollective(why error) {
+	c.group.Revoke(fmt.Errorf("%s: %w", c.describeCollective(), cause.Of(why)))
+}
+
+// describeCollective says what the oldest collective in flight waits for.
+func (c *Comm) describeCollective() string {
+	if w, ok := c.collectiveWait(); ok {
+		return w.What
+	}
+	return "a collective"
+}
+
+func (c *Comm) collectiveWait() (waits.Wait, bool) {
+	head, ok := c.group.Waiting()
+	if !ok {
+		return waits.Wait{}, false
+	}
+	w := waits.Wait{
+		What:       fmt.Sprintf("%s (collective %d)", head.Call, head.Number),
+		Collective: fmt.Sprint(c.slot, c.id, c.partner(0).worldRank, head.Number),
+	}
+	for _, rank := range head.Ranks {
+		w.Ranks = append(w.Ranks, c.partner(rank).worldRank)
+	}
+	if slices.Sort(w.Ranks); len(w.Ranks) > 0 {
+		w.What += ", which needs " + c.nameAll(w.Ranks)
+	} else {
+		w.Ranks, w.Guess = c.others(), true
+	}
+	return w, true
 }

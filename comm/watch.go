@@ -50,7 +50,7 @@ func (c *Comm) judge(p *partner) {
 	if p.heard.Load() {
 		c.giveUp(c.partner(AnyRank), *p.gone.Load())
 	} else if c.job.died(p.worldRank) {
-		c.giveUp(c.partner(AnyRank), fmt.Errorf("rank %d died, or exited without Close: %w", p.rank, *p.gone.Load()))
+		c.giveUp(c.partner(AnyRank), fmt.Errorf("%s died, or exited without Close: %w", c.name(p.rank), *p.gone.Load()))
 	}
 }
 

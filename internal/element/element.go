@@ -52,8 +52,7 @@ func lookUp(t reflect.Type) (Type, error) {
 	if t.Size() >= 1<<sizeBits {
 		return 0, fmt.Errorf("%w: an element of type %v has %d bytes; the limit is below 2 GiB", fabric.ErrInvalid, t, t.Size())
 	}
-	e := Type(uint64(t.Kind()) | uint64(t.Size())<<kindBits | hash.Sum64()>>(kindBits+sizeBits)<<(kindBits+sizeBits))
-	names.Store(e, t.String())
+	e := newType(t.Kind(), t.Size(), hash.Sum64(), t.String())
 	types.Store(t, e)
 	return e, nil
 }
@@ -78,6 +77,24 @@ func describe(w io.Writer, t reflect.Type) (path string, part reflect.Type) {
 		return "", nil
 	}
 	return "", t
+}
+
+// Encoded returns the Type of the bytes that encode a T, which may be any type. A pointer
+// counts as what it points to.
+func Encoded[T any]() Type { // any: see Of
+	t := reflect.TypeFor[T]()
+	for t.Kind() == reflect.Pointer && t.Name() == "" {
+		t = t.Elem()
+	}
+	hash := fnv.New64a()
+	fmt.Fprint(hash, t)
+	return newType(reflect.Interface, 1, hash.Sum64(), "an encoded "+t.String())
+}
+
+func newType(kind reflect.Kind, size uintptr, hash uint64, name string) Type {
+	e := Type(uint64(kind) | uint64(size)<<kindBits | hash>>(kindBits+sizeBits)<<(kindBits+sizeBits))
+	names.Store(e, name)
+	return e
 }
 
 // Kind returns the kind of the type.
@@ -110,12 +127,22 @@ func (t Type) String() string {
 	if name, ok := names.Load(t); ok {
 		return name.(string)
 	}
+	if t.Kind() == reflect.Interface {
+		return "some encoded value"
+	}
 	return fmt.Sprintf("some %v of %d bytes", t.Kind(), t.Size())
 }
 
 // Bytes returns the memory of s. T must have a Type.
 func Bytes[T any](s []T) []byte { // any: see Of
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(s))), len(s)*int(unsafe.Sizeof(s[0])))
+}
+
+// Overlap reports whether two buffers share a byte.
+func Overlap(a, b []byte) bool {
+	return len(a) > 0 && len(b) > 0 &&
+		uintptr(unsafe.Pointer(&a[0])) <= uintptr(unsafe.Pointer(&b[len(b)-1])) &&
+		uintptr(unsafe.Pointer(&b[0])) <= uintptr(unsafe.Pointer(&a[len(a)-1]))
 }
 
 // View undoes Bytes. b must be aligned for T.

@@ -29,6 +29,7 @@ const (
 	ReportAfter Variable = "WEFT_REPORT_AFTER"
 	Profile     Variable = "WEFT_PROFILE"
 	ReduceOrder Variable = "WEFT_REDUCE_ORDER"
+	Goroutines  Variable = "WEFT_GOROUTINES"
 )
 
 // Those of package pmi.

@@ -1,0 +1,207 @@
+package comm
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/signal"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/element"
+	"github.com/weft-fabric/weft/internal/waits"
+	"github.com/weft-fabric/weft/pmi"
+)
+
+// A rank says what it waits for: on a signal, after a long wait, or when a rank that waits for
+// it asks. It prints that, and gives it to the launcher, which may put the reports together.
+
+const (
+	reportSignal = unix.SIGUSR1
+	// askedInterval is the least time between a report and one that was only asked for. It also
+	// ends the asking among ranks that wait for each other.
+	askedInterval = time.Second
+	maxListed     = 16 // of each kind, for each communicator
+	maxGuesses    = 64 // ranks that are asked for a wait that does not know whom it is for
+)
+
+// A reporter is the job's goroutine for that. It also hears of an abort where no launcher ends the process.
+type reporter struct {
+	asked         chan struct{}
+	quit, stopped chan struct{}
+
+	// These are the goroutine's own.
+	job     *job
+	count   int
+	last    time.Time
+	printed string
+}
+
+func (r *reporter) start(j *job, after time.Duration) {
+	r.job, r.quit, r.stopped = j, make(chan struct{}), make(chan struct{})
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, reportSignal)
+	go func() {
+		defer close(r.stopped)
+		defer signal.Stop(signals)
+		r.serve(signals, after)
+	}()
+}
+
+func (r *reporter) serve(signals <-chan os.Signal, after time.Duration) {
+	var looks <-chan time.Time
+	var aborted <-chan struct{}
+	if after > 0 {
+		looks = time.Tick(min(max(after/8, time.Millisecond), time.Second))
+	}
+	if r.job.launcher != nil {
+		aborted = r.job.launcher.Aborted()
+	}
+	for {
+		select {
+		case <-r.quit:
+			return
+		case <-aborted:
+			aborted = nil
+			r.job.obeyAbort(r.job.launcher.AbortStatus())
+		case <-signals:
+			r.report(time.Since(r.last) > askedInterval)
+		case <-looks:
+			if r.job.observer.overdue(after) {
+				r.report(time.Since(r.last) > after+askedInterval)
+			}
+		case <-r.asked:
+			if time.Since(r.last) > askedInterval {
+				r.report(false)
+			}
+		}
+	}
+}
+
+func (r *reporter) ask() {
+	select {
+	case r.asked <- struct{}{}:
+	default:
+	}
+}
+
+func (r *reporter) stop() {
+	close(r.quit)
+	<-r.stopped
+}
+
+// report prints what it has printed before only if again is set.
+func (r *reporter) report(again bool) {
+	j := r.job
+	report := j.state()
+	if text := report.String(); again || text != r.printed {
+		r.printed = text
+		fmt.Fprint(os.Stderr, text)
+	}
+	r.count, r.last = r.count+1, time.Now()
+	j.askAwaited(report)
+	value, _ := json.Marshal(report) // it has only strings and numbers
+	for ; len(value) > pmi.MaxValueSize && len(report.Waits) > 0; value, _ = json.Marshal(report) {
+		report.Waits, report.Unmatched = report.Waits[:len(report.Waits)/2], nil
+	}
+	if key := waits.Key(j.rank, r.count); j.runner.local != nil {
+		j.runner.local.collect(key, value)
+	} else if j.launcher != nil {
+		ctx, cancel := context.WithTimeout(context.Background(), launcherWait)
+		defer cancel()
+		_ = j.launcher.Put(ctx, key, value) // it has been printed
+	}
+}
+
+func (j *job) askAwaited(report *waits.Report) {
+	var ranks []int
+	for _, w := range report.Waits {
+		if len(report.Calls) > 0 && (!w.Guess || len(w.Ranks) <= maxGuesses) {
+			ranks = append(ranks, w.Ranks...)
+		}
+	}
+	slices.Sort(ranks)
+	for _, rank := range slices.Compact(ranks) {
+		if j.cards[rank].revision > 1 {
+			j.ep.tell(j.peers[rank], pleaseReport, 0, uint32(j.rank))
+		}
+	}
+}
+
+func (j *job) state() *waits.Report {
+	r := &waits.Report{Rank: j.rank}
+	if r.Calls, r.Place = j.whereabouts(); len(r.Calls) == 0 && j.endings.selecting() {
+		r.Calls = []string{"a select on Request.Ready, perhaps at " + cmp.Or(r.Place, "an unknown place")}
+	}
+	if j.oneGoroutine {
+		r.Notes = append(r.Notes, "can say no more with CQ.SingleGoroutine; set WEFT_REPORT_AFTER, which turns that off")
+		return r
+	}
+	comms := j.slots.comms()
+	slices.SortFunc(comms, func(a, b *Comm) int { return cmp.Compare(a.id, b.id) })
+	for _, c := range comms {
+		c.addState(r)
+	}
+	return r
+}
+
+func (c *Comm) addState(r *waits.Report) {
+	if w, ok := c.collectiveWait(); ok {
+		r.Waits = append(r.Waits, w)
+	}
+	c.mu.Lock()
+	for _, m := range c.probes {
+		r.Waits = append(r.Waits, c.waitFor(m, "a message"))
+	}
+	c.mu.Unlock()
+	inspector, ok := c.channel.(fabric.Inspector)
+	if !ok {
+		r.Notes = []string{"cannot list its messages over this provider"}
+		return
+	}
+	backlog := inspector.Backlog(maxListed)
+	for _, p := range backlog.Posts {
+		m := c.messageOf(p.Op, p.Peer, p.Tag, p.Data)
+		if p.Ignore != 0 {
+			m.tag = AnyTag
+		}
+		switch {
+		case p.Op != fabric.OpSend && p.Op != fabric.OpRecv:
+			r.Waits = append(r.Waits, waits.Wait{What: "an access to the window of " + c.name(m.rank), Ranks: []int{c.WorldRank(m.rank)}})
+		case m.tag > MaxTag:
+			r.Waits = append(r.Waits, waits.Wait{What: "the part of " + c.name(m.rank) + " in Shrink", Ranks: []int{c.WorldRank(m.rank)}})
+		default:
+			r.Waits = append(r.Waits, c.waitFor(m, fmt.Sprintf("a %v of %d %v", m.op, m.elem.Count(p.Size), m.elem)))
+		}
+	}
+	for _, seen := range backlog.Unmatched {
+		if m := c.messageOf(fabric.OpRecv, seen.From, seen.Tag, seen.Data); seen.Tag>>32 == uint64(c.id) && m.tag <= MaxTag {
+			r.Unmatched = append(r.Unmatched, fmt.Sprintf("%d %v %s", m.elem.Count(seen.Size), m.elem, c.describe(m)))
+		}
+	}
+	if backlog.More > 0 {
+		r.Notes = append(r.Notes, fmt.Sprintf("has %d more such posts and messages", backlog.More))
+	}
+}
+
+// messageOf undoes post.
+func (c *Comm) messageOf(op fabric.Op, peer fabric.Peer, tag, data uint64) message {
+	rank, known := c.ranks[peer]
+	if !known {
+		rank = AnyRank
+	}
+	return message{op, element.Type(data), rank, int(uint32(tag))}
+}
+
+func (c *Comm) waitFor(m message, what string) waits.Wait {
+	w := waits.Wait{What: what + " " + c.describe(m), Ranks: []int{c.WorldRank(m.rank)}}
+	if m.rank == AnyRank {
+		w.Ranks, w.Guess = c.others(), true
+	}
+	return w
+}
