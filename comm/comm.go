@@ -50,6 +50,7 @@ type partner struct {
 	left     atomic.Bool           // it has closed the communicator, and its link is not lost
 	gone     atomic.Pointer[error] // why nothing more will come from it
 	heard    atomic.Bool           // see hear
+	finished atomic.Bool           // see hasFinished
 	unjudged bool                  // see judge; under Comm.mu
 	told     bool                  // see tell; under Comm.mu
 

@@ -55,6 +55,8 @@ func opName(op fabric.Op) string {
 func (c *Comm) name(rank int) string {
 	if world := c.partner(rank).worldRank; world != rank {
 		return fmt.Sprintf("world rank %d (%d in its communicator)", world, rank)
+	} else if c.slot != worldSlot {
+		return fmt.Sprintf("world rank %d", rank)
 	}
 	return fmt.Sprintf("rank %d", rank)
 }

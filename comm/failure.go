@@ -7,7 +7,6 @@ import (
 	"fmt"
 
 	"github.com/weft-fabric/weft/fabric"
-	"github.com/weft-fabric/weft/internal/cause"
 )
 
 // This file ends the messages that cannot succeed any more.
@@ -70,9 +69,7 @@ func (c *Comm) reported(err error) error {
 // failCollective is reported for a collective of this package's own, which may fail between those of the group.
 func (c *Comm) failCollective(ctx context.Context, err error) error {
 	if err != nil && !errors.Is(err, ErrRevoked) && !errors.Is(err, fabric.ErrClosed) {
-		err = cause.Of(err)
-		c.group.Revoke(err)
-		err = fmt.Errorf("%w by %s: %w", ErrRevoked, c.name(c.Rank()), err)
+		err = c.group.Refuse(err)
 	}
 	c.spreadRevocation(ctx, err)
 	return err
@@ -108,13 +105,16 @@ func (c *Comm) noteLeaving(rank int) {
 		return
 	}
 	p.left.Store(true)
+	p.finished.Store(true)
 	c.giveUp(p, fmt.Errorf("%s: %w: it left the communicator", c.name(rank), fabric.ErrPeerLost))
 	c.countGone(p)
 }
 
+var errAllGone = fmt.Errorf("%w: every other rank has gone", fabric.ErrPeerLost)
+
 func (c *Comm) countGone(last *partner) {
 	if c.lostRanks++; c.lostRanks == c.Size()-1 {
-		c.giveUp(c.partner(AnyRank), fmt.Errorf("%w: every other rank has gone; the last was %s", fabric.ErrPeerLost, (*last.gone.Load()).Error()))
+		c.giveUp(c.partner(AnyRank), fmt.Errorf("%w; the last was %s", errAllGone, (*last.gone.Load()).Error()))
 	}
 }
 

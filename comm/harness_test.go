@@ -4,9 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"os"
+	"regexp"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -69,11 +72,15 @@ func patient(t testing.TB) context.Context {
 
 // serve returns both ends of a rank's socket, and answers on the launcher's.
 func serve(t testing.TB, server *pmiserver.Server, rank int) (launcher, process *os.File) {
+	return serveThrough(t, server, rank, func(c io.ReadWriter) io.ReadWriter { return c })
+}
+
+func serveThrough(t testing.TB, server *pmiserver.Server, rank int, wrap func(io.ReadWriter) io.ReadWriter) (launcher, process *os.File) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	require.NoError(t, err)
 	launcher, process = os.NewFile(uintptr(fds[0]), "launcher"), os.NewFile(uintptr(fds[1]), "process")
 	var wg sync.WaitGroup
-	wg.Go(func() { _ = server.Serve(rank, launcher) })
+	wg.Go(func() { _ = server.Serve(rank, wrap(launcher)) })
 	t.Cleanup(func() {
 		server.Leave(rank)
 		_, _ = launcher.Close(), process.Close()
@@ -135,4 +142,50 @@ func expectError(got, want error) error {
 		return fmt.Errorf("got error %q; want %q", fmt.Sprint(got), want.Error())
 	}
 	return nil
+}
+
+// A checker collects what a rank finds wrong.
+type checker struct{ errs []error }
+
+func (k *checker) ok(errs ...error) { k.errs = append(k.errs, errs...) }
+func (k *checker) err() error       { return errors.Join(k.errs...) }
+
+func (k *checker) equal(what string, got, want any) { k.ok(expect(what, got, want)) } // any: compared as printed
+
+// fails wants an error of that kind, with all these texts in it.
+func (k *checker) fails(got, want error, texts ...string) {
+	k.ok(expectError(got, want))
+	for _, text := range texts {
+		if !strings.Contains(fmt.Sprint(got), text) {
+			k.ok(fmt.Errorf("the error %q lacks %q", fmt.Sprint(got), text))
+		}
+	}
+	if got != nil && internals.MatchString(got.Error()) {
+		k.ok(fmt.Errorf("the error %q shows a handle, or repeats its prefix", got.Error()))
+	}
+}
+
+var internals = regexp.MustCompile(`peer \d|weft: .*weft: `)
+
+// checking makes a program of a function that only collects.
+func checking(f func(ctx context.Context, c *Comm, k *checker)) func(context.Context, *Comm) error {
+	return func(ctx context.Context, c *Comm) error {
+		k := new(checker)
+		f(ctx, c, k)
+		return k.err()
+	}
+}
+
+func started(r Request, err error) Request {
+	if err != nil {
+		panic(err)
+	}
+	return r
+}
+
+// brief returns a context for a wait that is meant to time out.
+func brief(ctx context.Context) context.Context {
+	ctx, cancel := context.WithTimeout(ctx, 20*time.Millisecond)
+	context.AfterFunc(ctx, cancel)
+	return ctx
 }

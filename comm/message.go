@@ -15,8 +15,8 @@ const (
 	// AnyRank makes a receive match every sender.
 	AnyRank = -1
 	// NoRank is nobody, such as the neighbour beyond the edge of a grid. A send to it and a
-	// receive from it succeed at once, and do nothing.
-	NoRank = -2
+	// receive from it succeed at once, and do nothing. No slip in arithmetic gives its value.
+	NoRank = math.MinInt32
 	// AnyTag makes a receive match every tag.
 	AnyTag = -1
 	// MaxTag is the largest tag. The smallest is 0.

@@ -28,13 +28,40 @@ func Probe(ctx context.Context, c *Comm, from, tag int) (Status, error) {
 }
 
 // TryProbe is [Probe] without blocking. It makes progress, and reports whether there is such a message.
+// That a rank has closed the communicator is no error here, so a last look is safe. That it has died is.
 func TryProbe(c *Comm, from, tag int) (status Status, found bool, err error) {
-	status, _, found, err = c.peek(message{op: fabric.OpRecv, rank: from, tag: tag}, 0)
-	c.job.observer.polled(found)
-	if err != nil {
-		c.spreadRevocation(context.Background(), err)
+	m := message{op: fabric.OpRecv, rank: from, tag: tag}
+	if err := c.check(m); err != nil {
+		return status, false, failed("probe", err)
 	}
-	return status, found, failed("probe", err)
+	status, _, found, err = c.peek(m, 0)
+	c.job.observer.polled(found)
+	if err == nil || errors.Is(err, fabric.ErrPeerLost) && c.stopped.Load() == nil && c.hasFinished(c.partner(from), err) {
+		return status, found, nil
+	}
+	err = failed("probe", c.failure(m, err))
+	c.spreadRevocation(context.Background(), err)
+	return status, false, err
+}
+
+// hasFinished reports whether a partner that has gone, for that reason, did so by closing.
+func (c *Comm) hasFinished(p *partner, why error) bool {
+	if p.finished.Load() {
+		return true
+	}
+	finished := errors.Is(why, fabric.ErrPeerClosed)
+	if p.rank == AnyRank {
+		finished = errors.Is(why, errAllGone)
+		for rank := 0; rank < c.Size() && finished; rank++ {
+			finished = rank == c.Rank() || c.hasFinished(c.partner(rank), *c.partner(rank).gone.Load())
+		}
+	} else if !finished && !p.heard.Load() {
+		finished = !c.job.died(p.worldRank)
+	}
+	if finished {
+		p.finished.Store(true)
+	}
+	return finished
 }
 
 // RecvNew is [Recv] into a new slice, which is as long as the message. A message above
@@ -83,6 +110,9 @@ func (c *Comm) claim(ctx context.Context, m message) (_ *transfer, status Status
 
 // probe is peek until there is a message.
 func (c *Comm) probe(ctx context.Context, m message, flags fabric.Flags) (Status, fabric.Message, error) {
+	if err := c.check(m); err != nil {
+		return Status{}, fabric.Message{}, refusal(m.op, err)
+	}
 	var arrivals fabric.Counter
 	var before uint64
 	for {
@@ -94,8 +124,6 @@ func (c *Comm) probe(ctx context.Context, m message, flags fabric.Flags) (Status
 		case found:
 			return status, seen, nil
 		case err != nil:
-			c.spreadRevocation(ctx, err)
-			return status, seen, err
 		case arrivals == nil:
 			if arrivals, err = c.beginProbing(m); err == nil {
 				defer c.endProbing(m)
@@ -104,15 +132,15 @@ func (c *Comm) probe(ctx context.Context, m message, flags fabric.Flags) (Status
 			err = c.awaitArrival(ctx, arrivals, before+1)
 		}
 		if err != nil {
-			return status, seen, c.failure(m, err)
+			err = c.failure(m, err)
+			c.spreadRevocation(ctx, err)
+			return status, seen, err
 		}
 	}
 }
 
 func (c *Comm) peek(m message, flags fabric.Flags) (status Status, seen fabric.Message, found bool, err error) {
-	if err := c.check(m); err != nil {
-		return status, seen, false, refusal(m.op, err)
-	} else if m.rank == NoRank {
+	if m.rank == NoRank {
 		return fromNobody, seen, true, nil
 	}
 	p := c.partner(m.rank)
@@ -129,10 +157,8 @@ func (c *Comm) peek(m message, flags fabric.Flags) (status Status, seen fabric.M
 		err = gone
 	case errors.Is(err, fabric.ErrPeerLost):
 		err = c.loss(m.rank, err)
-	case err == nil:
-		return status, seen, false, nil
 	}
-	return status, seen, false, c.failure(m, err)
+	return status, seen, false, err
 }
 
 // beginProbing returns the counter that rises when it is worth looking again.

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/weft-fabric/weft/coll"
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/env"
 )
@@ -113,8 +114,7 @@ func validStatus(status int) int {
 
 // isSecondary reports whether an error is only the result of another rank's failure.
 func isSecondary(err error) bool {
-	var remote interface{ Remote() bool }
-	return errors.Is(err, fabric.ErrPeerLost) || errors.As(err, &remote) && remote.Remote()
+	return errors.Is(err, fabric.ErrPeerLost) || coll.RevokedElsewhere(err)
 }
 
 func (j *job) fail(err error) {

@@ -64,6 +64,10 @@ func (v verdict) farewell() uint64 {
 // lost, since only its links broke, gets [fabric.ErrPeerLost], unless it can reach none of them.
 func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 	defer c.begin("Shrink").end(0)
+	return c.shrink(ctx, c.channel)
+}
+
+func (c *Comm) shrink(ctx context.Context, ch fabric.Channel) (*Comm, error) {
 	switch {
 	case c.closed.Load():
 		return nil, failed("shrink", fabric.ErrClosed)
@@ -74,7 +78,7 @@ func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 	}
 	c.revocationKnown.Store(c.revocationKnown.Load() || c.group.Err() != nil)
 	c.job.freeSettled()
-	a := &agreement{Comm: c, ctx: ctx, ballot: []ballot{{c.job.slots.unavailable(), uint64(c.job.slots.nextID())}}}
+	a := &agreement{Comm: c, channel: ch, ctx: ctx, ballot: []ballot{{c.job.slots.unavailable(), uint64(c.job.slots.nextID())}}}
 	var sub *Comm
 	err := a.reach()
 	if err == nil {
@@ -91,6 +95,7 @@ func (c *Comm) Shrink(ctx context.Context) (*Comm, error) {
 // An agreement is one rank's part in reaching a verdict.
 type agreement struct {
 	*Comm
+	channel fabric.Channel
 	ctx     context.Context
 	request fabric.Request
 	ballot  []ballot // one

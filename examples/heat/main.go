@@ -9,7 +9,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"flag"
 	"fmt"
 	"os"
@@ -29,72 +28,49 @@ func main() {
 		fmt.Fprintf(os.Stderr, "heat: want --size from 1 to %d, --steps from 0, and no other arguments\n", maxSize)
 		os.Exit(2)
 	}
-	if err := run(context.Background(), *size, *steps, *picture); err != nil {
-		fmt.Fprintln(os.Stderr, "heat:", err)
-		os.Exit(1)
-	}
+	comm.Run(func(ctx context.Context, world *comm.Comm) error {
+		grid, err := simulate(ctx, world, *size, *steps)
+		if err != nil || world.Rank() != 0 {
+			return err
+		}
+		fmt.Printf("checksum=%s\n", checksum(grid))
+		if *picture != "" {
+			return draw(*picture, grid, *size)
+		}
+		return nil
+	})
 }
 
-func run(ctx context.Context, size, steps int, picture string) (err error) {
-	world, err := comm.Join(ctx)
-	if err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, world.Close()) }()
-
+// simulate returns the final grid on rank 0.
+func simulate(ctx context.Context, world *comm.Comm, size, steps int) ([]float64, error) {
 	b := newBand(size, world.Rank(), world.Size())
+	busy, err := world.Split(ctx, min(b.rows-1, 0), 0) // a rank with no rows joins none
+	if busy == nil {
+		return nil, err
+	}
+	line, err := comm.NewGrid(busy, comm.Axis{})
+	if err != nil {
+		return nil, err
+	}
+	above, below := line.Shift(0, 1) // NoRank at the plate's edges
 	for range steps {
-		if err := exchange(ctx, world, b); err != nil {
-			return err
+		if _, err := comm.Sendrecv(ctx, busy, b.row(b.rows-1), below, 0, b.row(-1), above, 0); err != nil {
+			return nil, err
+		}
+		if _, err := comm.Sendrecv(ctx, busy, b.row(0), above, 0, b.row(b.rows), below, 0); err != nil {
+			return nil, err
 		}
 		b.step()
 	}
-	grid, err := collect(ctx, world, b)
-	if err != nil || world.Rank() != 0 {
-		return err
-	}
-	fmt.Printf("checksum=%s\n", checksum(grid))
-	if picture != "" {
-		return draw(picture, grid, size)
-	}
-	return nil
-}
 
-// exchange fills the band's halo with its neighbours' edge rows.
-func exchange(ctx context.Context, world *comm.Comm, b *band) error {
-	var requests [4]comm.Request
-	var errs [4]error
-	if above := world.Rank() - 1; b.rows > 0 && b.first > 0 {
-		requests[0], errs[0] = comm.StartRecv(world, b.row(-1), above, 0)
-		requests[1], errs[1] = comm.StartSend(world, b.row(0), above, 0)
+	var grid []float64
+	var counts []int
+	if busy.Rank() == 0 {
+		grid = make([]float64, size*size)
+		for rank := range busy.Size() {
+			_, rows := share(size, rank, world.Size())
+			counts = append(counts, rows*size)
+		}
 	}
-	if below := world.Rank() + 1; b.first+b.rows < b.size {
-		requests[2], errs[2] = comm.StartRecv(world, b.row(b.rows), below, 0)
-		requests[3], errs[3] = comm.StartSend(world, b.row(b.rows-1), below, 0)
-	}
-	if err := errors.Join(errs[:]...); err != nil {
-		return err
-	}
-	return comm.WaitAll(ctx, requests[:]...)
-}
-
-// collect returns the whole grid on rank 0. Gather takes blocks of one length,
-// so shorter bands are padded.
-func collect(ctx context.Context, world *comm.Comm, b *band) ([]float64, error) {
-	_, most := share(b.size, 0, world.Size())
-	block := make([]float64, most*b.size)
-	copy(block, b.cells[b.size:(b.rows+1)*b.size])
-	var blocks []float64
-	if world.Rank() == 0 {
-		blocks = make([]float64, len(block)*world.Size())
-	}
-	if err := comm.Gather(ctx, world, blocks, block, 0); err != nil || world.Rank() != 0 {
-		return nil, err
-	}
-	grid := blocks[:0]
-	for rank := range world.Size() {
-		_, rows := share(b.size, rank, world.Size())
-		grid = append(grid, blocks[rank*len(block):][:rows*b.size]...)
-	}
-	return grid, nil
+	return grid, comm.Gatherv(ctx, busy, grid, b.cells[size:(b.rows+1)*size], counts, nil, 0)
 }

@@ -26,6 +26,8 @@ func strip(text string, err error) string {
 		if e.Err != nil {
 			text = strip(strings.Replace(text, e.Error(), e.Err.Error(), 1), e.Err)
 		}
+	case *fabric.DiscoveryError:
+		text = strings.Replace(text, e.Error(), strings.TrimPrefix(e.Error(), "weft: "), 1)
 	case interface{ Unwrap() error }:
 		text = strip(text, e.Unwrap())
 	case interface{ Unwrap() []error }:
