@@ -213,6 +213,7 @@ func TestValues(t *testing.T) {
 		}
 		got, err := BroadcastValue(ctx, c, given, 1)
 		k.ok(err, expect("the tree", got.Name+got.Children["b"].Born.String(), "a"+born.String()))
+		k.ok(Barrier(ctx, c))
 		_, err = BroadcastValue(ctx, c, func() {}, 1)
 		k.fails(err, ErrRevoked)
 	}))

@@ -16,10 +16,9 @@ import (
 //  1. All send the leader a ballot.
 //  2. The leader proposes: the verdict that an earlier leader proposed to it, or else a new one, of the ranks
 //     whose ballots came. It waits until each of them has the proposal.
-//  3. It commits, to one rank after another, from the highest down.
+//  3. It tells them to commit.
 //
-// So once any rank has committed, every later leader has the same verdict. And once the next
-// leader has committed, nobody is left to need it.
+// So once any rank has committed, every later leader has the same verdict.
 //
 // A rank is absent if it is lost, or if its desk says that it has no more part in this: it has
 // closed the communicator, finished, or withdrawn. See shrinkdesk.go.
@@ -149,9 +148,7 @@ func (a *agreement) lead() {
 	}
 	voters = slices.DeleteFunc(voters, func(rank int) bool { return !a.verdict.has(rank) })
 	a.send(proposalTag, element.Bytes(a.verdict), voters...)
-	for _, rank := range slices.Backward(voters) {
-		a.send(commitTag, nil, rank)
-	}
+	a.send(commitTag, nil, voters...)
 }
 
 func (p *partner) absent() bool { return p.gone.Load() != nil || p.parted.Load() != 0 }
