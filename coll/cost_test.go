@@ -40,7 +40,7 @@ func TestSuccessAllocatesNothingAndCountsNoError(t *testing.T) {
 		nodes := s.open(t, size)
 		var linking []*trial
 		for rank := range size {
-			linking = append(linking, newTrial(alltoall, rank, size, 1, 0, false))
+			linking = append(linking, newTrial(alltoall, rank, size, 1, 0))
 		}
 		require.NoError(t, inStep(nodes, linking, false))
 		for k := barrier; k <= exscan; k++ {

@@ -21,7 +21,7 @@ func (n *node) outcome(tr *trial) error {
 	if err := tr.verify(); err != nil {
 		return fmt.Errorf("took a wrong result for a success: %w", err)
 	}
-	return n.try(allreduce, 1, 0, false)
+	return n.try(allreduce, 1, 0)
 }
 
 func requireRevoked(t *testing.T, errs []error, cause error, about string) {
@@ -51,7 +51,7 @@ func TestMembersDisagreeOnACount(t *testing.T) {
 								if n.Rank() == odd {
 									count = counts[1]
 								}
-								return n.outcome(newTrial(k, n.Rank(), size, count, 0, false))
+								return n.outcome(newTrial(k, n.Rank(), size, count, 0))
 							})
 							requireRevoked(t, errs, ErrMismatch, fmt.Sprintf("%v, counts %v, odd rank %d", k, counts, odd))
 							regroup(t, nodes)
@@ -106,7 +106,7 @@ func TestOffloadedBarrierMeetsAnotherCollective(t *testing.T) {
 						if odd := n.Rank() == int(k)%size; odd == (i == int(k)%2) {
 							return Barrier(n.ctx, n.Group)
 						}
-						return n.outcome(newTrial(k, n.Rank(), size, count, 0, false))
+						return n.outcome(newTrial(k, n.Rank(), size, count, 0))
 					})
 					requireRevoked(t, errs, ErrMismatch, fmt.Sprintf("%s, %d members, %v of %d", s.provider, size, k, count))
 					require.ErrorContains(t, errs[0], "called barrier")
@@ -159,7 +159,7 @@ func TestBadArguments(t *testing.T) {
 	} {
 		errs := each(t, nodes, func(n *node) error {
 			// The collective before the bad one is not harmed, however slow a member is.
-			if err := n.try(broadcast, largeCount(broadcast), 0, false); err != nil {
+			if err := n.try(broadcast, largeCount(broadcast), 0); err != nil {
 				return errors.New("the good collective failed: " + err.Error())
 			}
 			if n.Rank() == 0 {
@@ -215,7 +215,7 @@ func TestAMemberIsLost(t *testing.T) {
 					if n.Rank() == victim {
 						return n.ep.Close()
 					}
-					return n.outcome(newTrial(k, n.Rank(), size, count, 0, false))
+					return n.outcome(newTrial(k, n.Rank(), size, count, 0))
 				})
 				errs[victim] = errs[(victim+1)%size]
 				requireRevoked(t, errs, fabric.ErrPeerLost, fmt.Sprintf("%s, %v of %d without rank %d", provider, k, count, victim))
@@ -227,9 +227,9 @@ func TestAMemberIsLost(t *testing.T) {
 func TestASlowMemberDoesNotHideALostOne(t *testing.T) {
 	for _, provider := range providers {
 		nodes := setup{provider: provider}.open(t, 3)
-		must(t, nodes, func(n *node) error { return n.try(alltoall, 1, 0, false) })
+		must(t, nodes, func(n *node) error { return n.try(alltoall, 1, 0) })
 		root, ended := nodes[0], make(chan error)
-		go func() { ended <- root.try(gather, 1, 0, false) }() // which rank 1 never calls
+		go func() { ended <- root.try(gather, 1, 0) }() // which rank 1 never calls
 		require.NoError(t, nodes[2].domain.Close())
 		require.ErrorIs(t, <-ended, fabric.ErrPeerLost, provider)
 		require.NoError(t, root.ctx.Err(), "%s: the root waited for the slow member", provider)
@@ -238,9 +238,9 @@ func TestASlowMemberDoesNotHideALostOne(t *testing.T) {
 
 func TestABrokenLinkIsNotMended(t *testing.T) {
 	nodes := setup{provider: "sockets"}.open(t, 2)
-	must(t, nodes, func(n *node) error { return n.try(allreduce, 1, 0, false) })
+	must(t, nodes, func(n *node) error { return n.try(allreduce, 1, 0) })
 	require.NoError(t, nodes[0].ep.Disconnect(nodes[0].config.Members[1]))
-	errs := each(t, nodes, func(n *node) error { return n.outcome(newTrial(allreduce, n.Rank(), 2, 1, 0, false)) })
+	errs := each(t, nodes, func(n *node) error { return n.outcome(newTrial(allreduce, n.Rank(), 2, 1, 0)) })
 	requireRevoked(t, errs, fabric.ErrPeerLost, "after Disconnect")
 }
 
@@ -249,7 +249,7 @@ func TestAMemberMayLeaveOnceDone(t *testing.T) {
 		for k := barrier; k <= exscan; k++ {
 			for _, count := range []int{1, largeCount(k)} {
 				errs := each(t, s.open(t, 5), func(n *node) error {
-					err := n.try(k, count, 1%(1+int(k)%2), false)
+					err := n.try(k, count, 1%(1+int(k)%2))
 					if k == barrier { // the second may be offloaded
 						err = errors.Join(err, Barrier(n.ctx, n.Group))
 					}
@@ -268,7 +268,7 @@ func TestRevocationReachesEveryoneByItself(t *testing.T) {
 		if n.Rank() == 4 {
 			return Broadcast[byte](n.ctx, n.Group, nil, 9)
 		}
-		return n.try(allreduce, 1, 0, false)
+		return n.try(allreduce, 1, 0)
 	})
 	requireRevoked(t, errs, fabric.ErrInvalid, "")
 }
@@ -347,7 +347,7 @@ func TestClosing(t *testing.T) {
 	require.ErrorIs(t, Barrier(nodes[1].ctx, nodes[1].Group), fabric.ErrClosed)
 
 	n, result := nodes[0], make(chan error)
-	go func() { result <- n.try(allreduce, 1, 0, false) }()
+	go func() { result <- n.try(allreduce, 1, 0) }()
 	require.NoError(t, n.ep.Close())
 	require.ErrorIs(t, <-result, fabric.ErrClosed)
 	require.NoError(t, n.Close())

@@ -46,7 +46,7 @@ func (n *node) inFlight(groups []*Group) error {
 	for _, g := range groups {
 		for k := barrier; k <= exscan; k++ {
 			for _, count := range []int{3, largeCount(k)} {
-				tr, context := newTrial(k, g.Rank(), g.Size(), count, 2, false), uint64(len(trials))
+				tr, context := newTrial(k, g.Rank(), g.Size(), count, 2), uint64(len(trials))
 				trials[context] = tr
 				if err := tr.start(g, context); err != nil {
 					return err
@@ -82,9 +82,9 @@ func TestCallersMessagesAreApart(t *testing.T) {
 		got := make([]byte, 64)
 		err := errors.Join(
 			n.ep.Recv(got, fabric.RecvOp{Ignore: math.MaxUint64}),
-			n.try(allreduce, 1, 0, false),
+			n.try(allreduce, 1, 0),
 			n.ep.Send([]byte("mine"), fabric.SendOp{To: n.config.Members[(n.Rank()+1)%3], Tag: n.tag(2, 0), Flags: fabric.Inject}),
-			n.try(allgather, 1, 0, false),
+			n.try(allgather, 1, 0),
 		)
 		events, waitErr := n.await(1)
 		if waitErr == nil && string(got[:events[0].Len]) != "mine" {

@@ -35,7 +35,7 @@ func TestABlockingCollectiveNeedsNoHandler(t *testing.T) {
 	for _, k := range []kind{allgather, alltoall} { // their opening messages carry data
 		var trials []*trial
 		for rank := range size {
-			trials = append(trials, newTrial(k, rank, size, largeCount(k), 0, false))
+			trials = append(trials, newTrial(k, rank, size, largeCount(k), 0))
 		}
 		require.NoError(t, inStep(nodes, trials, true))
 		require.NoError(t, trials[0].verify())

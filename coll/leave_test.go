@@ -20,14 +20,14 @@ func TestACollectiveFailsWithoutAMemberThatHasLeft(t *testing.T) {
 				about := fmt.Sprint(s.provider, ", ", k, " after ", before)
 				errs := each(t, s.open(t, size), func(n *node) error {
 					for range before {
-						if err := n.try(k, 1, 0, false); err != nil {
+						if err := n.try(k, 1, 0); err != nil {
 							return errors.New(err.Error()) // so that it is of no wanted kind
 						}
 					}
 					if n.Rank() == leaver {
 						return n.Close()
 					}
-					return n.try(k, 1, 0, false)
+					return n.try(k, 1, 0)
 				})
 				require.NoError(t, errs[leaver], about)
 				errs = append(errs[:leaver], errs[leaver+1:]...)

@@ -59,7 +59,7 @@ func TestCrowdingLeavesTheBitsAlone(t *testing.T) {
 // plannedSends counts the messages of a collective, on all of eight members.
 func plannedSends(t *testing.T, s setup, k kind) (sends int) {
 	nodes := s.open(t, 8)
-	must(t, nodes, func(n *node) error { return errors.Join(n.try(k, 1, 0, false), n.try(k, 1, 0, false)) })
+	must(t, nodes, func(n *node) error { return errors.Join(n.try(k, 1, 0), n.try(k, 1, 0)) })
 	for _, n := range nodes {
 		for _, step := range n.spare[len(n.spare)-1].plan.steps {
 			if step.action == doSend || step.action == doGreet {
@@ -109,7 +109,7 @@ func TestTheLedgerFindsEveryDisagreement(t *testing.T) {
 					}
 					errs := each(t, nodes, func(n *node) error {
 						for i := range before {
-							if err := n.try([]kind{broadcast, barrier, reduce, broadcast}[(i/7+round)%4], 1, i%size, false); err != nil {
+							if err := n.try([]kind{broadcast, barrier, reduce, broadcast}[(i/7+round)%4], 1, i%size); err != nil {
 								return err
 							}
 						}
@@ -117,7 +117,7 @@ func TestTheLedgerFindsEveryDisagreement(t *testing.T) {
 						if n.Rank() == odd {
 							c = calls[1]
 						}
-						return n.outcome(newTrial(c.k, n.Rank(), size, c.count, c.root, false))
+						return n.outcome(newTrial(c.k, n.Rank(), size, c.count, c.root))
 					})
 					requireRevoked(t, errs, ErrMismatch, fmt.Sprintf("%+v, odd rank %d, after %d", calls, odd, before))
 					regroup(t, nodes)

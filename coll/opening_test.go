@@ -43,7 +43,7 @@ func TestARootRunsAheadWithinBounds(t *testing.T) {
 func TestADisagreementIsFoundAfterItsCollective(t *testing.T) {
 	for name, findOut := range map[string]func(*node) error{
 		"by a barrier":    func(n *node) error { return Barrier(n.ctx, n.Group) },
-		"by an allreduce": func(n *node) error { return n.try(allreduce, 1, 0, false) },
+		"by an allreduce": func(n *node) error { return n.try(allreduce, 1, 0) },
 		"by progress alone": func(n *node) (err error) {
 			for err == nil {
 				err = errors.Join(n.ep.Progress(), n.Err(), n.ctx.Err())
@@ -91,13 +91,13 @@ func TestARootMayLeaveBeforeTheOthersCome(t *testing.T) {
 			early := nodes[:3]
 			if knows {
 				early = nodes
-				must(t, nodes, func(n *node) error { return n.try(alltoall, 1, 0, false) })
+				must(t, nodes, func(n *node) error { return n.try(alltoall, 1, 0) })
 			}
 			var left atomic.Bool
 			must(t, early, func(n *node) (err error) {
 				if n == root {
 					defer left.Store(true)
-					return errors.Join(n.try(broadcast, 1, 0, false), n.ep.Close())
+					return errors.Join(n.try(broadcast, 1, 0), n.ep.Close())
 				}
 				for err == nil && (!left.Load() || n == last && n.members[0].lost == nil) {
 					err = errors.Join(n.ep.Progress(), n.ctx.Err())
@@ -105,7 +105,7 @@ func TestARootMayLeaveBeforeTheOthersCome(t *testing.T) {
 				}
 				return err
 			})
-			must(t, nodes[1:], func(n *node) error { return errors.Join(n.try(broadcast, 1, 0, false), n.Close()) })
+			must(t, nodes[1:], func(n *node) error { return errors.Join(n.try(broadcast, 1, 0), n.Close()) })
 		}
 	}
 }
@@ -124,7 +124,7 @@ func TestANonBlockingOffloadedBarrierMeetsAnotherCollective(t *testing.T) {
 		require.True(t, nodes[0].BarrierOffloaded())
 		errs := each(t, nodes, func(n *node) error {
 			if n.Rank() == 1 {
-				return n.try(allreduce, 1, 0, false)
+				return n.try(allreduce, 1, 0)
 			}
 			if err := StartBarrier(n.Group, 0); err != nil {
 				return err
@@ -154,7 +154,7 @@ func TestASlowOffloadedBarrierLeavesNoReceive(t *testing.T) {
 		if n != early {
 			err = Barrier(n.ctx, n.Group)
 		}
-		return errors.Join(err, n.try(allgather, 5, 0, false))
+		return errors.Join(err, n.try(allgather, 5, 0))
 	})
 	require.Empty(t, early.openings.unchecked)
 	require.Zero(t, early.ep.Stats().Errors, "the barrier succeeded")

@@ -55,8 +55,8 @@ type variant struct {
 	sums        bool // in place of compose
 }
 
-func newTrial(k kind, rank, size, count, root int, inPlace bool) *trial {
-	return variant{kind: k, count: count, root: root, inPlace: inPlace}.trial(rank, size)
+func newTrial(k kind, rank, size, count, root int) *trial {
+	return variant{kind: k, count: count, root: root}.trial(rank, size)
 }
 
 func (v variant) trial(rank, size int) *trial {
@@ -271,8 +271,8 @@ func (tr *trial) verify() error {
 	return nil
 }
 
-func (n *node) try(k kind, count, root int, inPlace bool) error {
-	tr := newTrial(k, n.Rank(), n.Size(), count, root, inPlace)
+func (n *node) try(k kind, count, root int) error {
+	tr := newTrial(k, n.Rank(), n.Size(), count, root)
 	if err := tr.run(n); err != nil {
 		return err
 	}

@@ -80,7 +80,7 @@ func TestErrorsShowNoHandles(t *testing.T) {
 			nodes := setup{provider: provider}.open(t, 2)
 			must(t, nodes, func(n *node) error { return Barrier(n.ctx, n.Group) })
 			require.NoError(t, nodes[1].ep.Close())
-			err := nodes[0].try(k, 1, 0, false)
+			err := nodes[0].try(k, 1, 0)
 			require.ErrorIs(t, err, fabric.ErrPeerLost)
 			require.NotRegexp(t, `peer \d|.weft: `, errors.Join(err, nodes[0].Close()).Error())
 		}
