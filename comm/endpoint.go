@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/request"
@@ -47,7 +48,8 @@ const maxBacklog = 1 << 16
 // An endpoint is one of the job's. Most jobs have only one: see slots.go.
 type endpoint struct {
 	fabric.Endpoint
-	job *job
+	job    *job
+	served atomic.Uint64 // messages to the desk
 
 	mu       sync.Mutex
 	desk     fabric.Channel
@@ -98,6 +100,7 @@ func (ep *endpoint) handle(e fabric.Completion) {
 	case e.Op == fabric.OpPeerLost && errors.Is(e.Err, fabric.ErrPeerClosed):
 		ep.job.fates.noteGoodbye(e.Peer)
 	case e.Op == fabric.OpRecv:
+		ep.served.Add(1)
 		if slot := e.Tag >> 32; e.Err == nil && slot < slotCount {
 			ep.serve(e.Peer, e.Data, int(slot), uint32(e.Tag))
 		}

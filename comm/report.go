@@ -26,8 +26,10 @@ const (
 	// askedInterval is the least time between a report and one that was only asked for. It also
 	// ends the asking among ranks that wait for each other.
 	askedInterval = time.Second
-	maxListed     = 16 // of each kind, for each communicator
-	maxGuesses    = 64 // ranks that are asked for a wait that does not know whom it is for
+	// settleTime tells a rank that waits from one that is only seen in a call.
+	settleTime = 100 * time.Millisecond
+	maxListed  = 16 // of each kind, for each communicator
+	maxGuesses = 64 // ranks that are asked for a wait that does not know whom it is for
 )
 
 // A reporter is the job's goroutine for that. It also hears of an abort where no launcher ends the process.
@@ -98,13 +100,19 @@ func (r *reporter) stop() {
 // report prints what it has printed before only if again is set.
 func (r *reporter) report(again bool) {
 	j := r.job
-	report := j.state()
+	report, before := j.state(), j.activity()
+	j.askAwaited(report)
+	select {
+	case <-r.quit:
+	case <-time.After(settleTime):
+	}
+	report = j.state()
+	report.Moving = j.activity() != before
 	if text := report.String(); again || text != r.printed {
 		r.printed = text
 		fmt.Fprint(os.Stderr, text)
 	}
 	r.count, r.last = r.count+1, time.Now()
-	j.askAwaited(report)
 	value, _ := json.Marshal(report) // it has only strings and numbers
 	for ; len(value) > pmi.MaxValueSize && len(report.Waits) > 0; value, _ = json.Marshal(report) {
 		report.Waits, report.Unmatched = report.Waits[:len(report.Waits)/2], nil
@@ -131,6 +139,21 @@ func (j *job) askAwaited(report *waits.Report) {
 			j.ep.tell(j.peers[rank], pleaseReport, 0, uint32(j.rank))
 		}
 	}
+}
+
+// activity rises with the program's own messages and collectives, and with little else.
+func (j *job) activity() (n uint64) {
+	if j.oneGoroutine {
+		return 0
+	}
+	for _, c := range j.slots.comms() {
+		n += c.group.Started()
+	}
+	for _, ep := range j.slots.allEndpoints() {
+		stats := ep.Stats()
+		n += stats.Recvs - ep.served.Load() + stats.BytesSent + stats.RemoteAccesses
+	}
+	return n
 }
 
 func (j *job) state() *waits.Report {

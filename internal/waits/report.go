@@ -21,6 +21,7 @@ type Report struct {
 	Calls []string
 	// Place is where the program is, if it is in no such call.
 	Place     string
+	Moving    bool // it has just exchanged messages, so its waits may be short
 	Waits     []Wait
 	Unmatched []string // messages that no receive has taken
 	Notes     []string // what is left out, and why
@@ -45,6 +46,9 @@ func (r *Report) String() string {
 	}
 	if len(r.Calls) == 0 {
 		line(r.elsewhere())
+	}
+	if r.Moving {
+		line("is still exchanging messages")
 	}
 	for _, w := range r.Waits {
 		line("awaits ", w.What)

@@ -191,5 +191,8 @@ func (c *Collector) describe(circle []edge) []string {
 	if lines[0] = "deadlock: " + Ranks(ranks) + " wait for each other"; len(ranks) == 1 {
 		lines[0] = "deadlock: " + Ranks(ranks) + " waits for itself"
 	}
+	if slices.ContainsFunc(ranks, func(rank int) bool { return c.reports[rank].Moving }) {
+		lines[0] = strings.TrimPrefix(lines[0], "deadlock: ") + " at this moment, but messages still move"
+	}
 	return lines
 }

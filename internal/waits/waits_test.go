@@ -31,12 +31,15 @@ func add(t *testing.T, c *Collector, reports ...Report) *Collector {
 
 func TestSummary(t *testing.T) {
 	computing := Report{Rank: 2, Place: "main.go:77\x1b"}
+	moving := on(2, 1)
+	moving.Moving = true
 	for want, reports := range map[string][]Report{
 		"ranks 0, 1, 3 wait for rank 2, which is in no call of comm, but at main.go:77 ":  {on(0, 1), on(1, 2), computing, on(3, 0)},
 		"rank 0 waits for rank 3, which gave no report":                                   {on(0, 3), computing},
 		"ranks 0, 1, 3 wait for rank 2, which is in no call":                              {inBarrier(0), inBarrier(1), computing, inBarrier(3)},
 		"deadlock: ranks 1, 2 wait for each other\nrank 1 waits for rank 2, in comm.Recv": {on(0, 1), on(1, 2), on(2, 1)},
 		"deadlock: ranks 0, 2 wait for each other":                                        {inBarrier(0), inBarrier(1), on(2, 0), inBarrier(3)},
+		"ranks 1, 2 wait for each other at this moment":                                   {on(1, 2), moving},
 		"deadlock: rank 1 waits for itself":                                               {on(1, 1)},
 		"rank 1 waits in comm, and no report says for whom":                               {on(1, 99)},
 		"no rank that reported is waiting":                                                {computing},
