@@ -116,7 +116,7 @@ func TestHostsWithASharedPathGetNoCopy(t *testing.T) {
 	p := fakeHosts(t, "")
 	const agent = `readlink /proc/$PPID/exe`
 	assert.Equal(t, self+"\n", succeed(t, p.bash(1, agent, "--shared")))
-	assert.Regexp(t, "^"+p.temp+"/.*/weft\n$", succeed(t, p.bash(1, agent)))
+	assert.Regexp(t, "^"+p.temp+`/.*/weft \(deleted\)\n$`, succeed(t, p.bash(1, agent)))
 }
 
 func TestHostThatCannotStartIsNamed(t *testing.T) {

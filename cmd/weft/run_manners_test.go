@@ -104,6 +104,7 @@ func TestRunLetsFiltersFinish(t *testing.T) {
 		"named pipe":   {`mkfifo "$1/f"; ` + slowly + ` <"$1/f" & exec seq 5000 >"$1/f"`, 0},
 		"idle writer":  {`exec > >` + slowly + `; seq 5000; sleep 300 &`, 0},
 		"ended by us":  {`exec > >` + slowly + `; seq 5000; : >"$1/fail"; exec sleep 300`, 5},
+		"pipeline":     {`(trap 'sleep 0.1; seq 5000; exit' TERM; (: >"$1/fail"; exec sleep 300) & wait) | ` + slowly, 5},
 		"last of many": {`exec > >(cat | ` + slowly + `); seq 5000; : >"$1/fail"; sleep 300`, 5},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -118,6 +119,17 @@ func TestRunLetsFiltersFinish(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestRunLetsAFilterWaitForASlowReader(t *testing.T) {
+	everywhere(t, func(t *testing.T, p place) {
+		r := start(t, p.bash(1, `exec > >(read first; echo ended; seq 200000); echo; exit 3`))
+		require.Equal(t, "ended", r.line())
+		time.Sleep(2500 * time.Millisecond) // longer than filters get after a failure
+		e := r.wait()
+		assert.Equal(t, 3, e.status)
+		assert.Equal(t, 200000, strings.Count(e.stdout, "\n"))
+	})
 }
 
 // The shell makes the filter of our own output a child of ours.

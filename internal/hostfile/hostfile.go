@@ -119,6 +119,8 @@ func parseLine(line string) ([]item, error) {
 		key, value, isSetting := strings.Cut(word, "=")
 		if _, err := strconv.Atoi(word); err == nil {
 			key, value, isSetting = "slots", word, true
+		} else if strings.HasPrefix(word, "-") {
+			isSetting = false // but an option of ssh, which entries refuses
 		}
 		var err error
 		switch {

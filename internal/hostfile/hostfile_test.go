@@ -77,7 +77,8 @@ func TestMistakesAreNamed(t *testing.T) {
 	for file, want := range map[string]string{
 		"# nothing\n":                   "no host",
 		"a\n-oProxyCommand\n":           "line 2: \"-oProxyCommand\": a host's name cannot begin with a dash",
-		"-oProxyCommand=x":              "name must come first",
+		"-oProxyCommand=x":              "dash",
+		"slots=2":                       "name must come first",
 		"me@-x":                         "no host's name",
 		"a user=-l":                     "dash",
 		"a$(b)":                         "no host's name",

@@ -75,7 +75,13 @@ func (a *agent) run() error {
 	return nil
 }
 
-func (a *agent) tell(e local.Event) { a.news <- news{Kind: happened, Event: e} }
+func (a *agent) tell(e local.Event) {
+	if e.Kind == local.Ready && a.folder != "" {
+		// The keeper runs, so our own copy can go. Not even a crash of the host then leaves it behind.
+		_, _ = os.Remove(filepath.Join(a.folder, "weft")), os.Remove(a.folder)
+	}
+	a.news <- news{Kind: happened, Event: e}
+}
 
 func (a *agent) receiveOrders(from *gob.Decoder) <-chan local.Order {
 	orders := make(chan local.Order)

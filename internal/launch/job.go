@@ -99,6 +99,9 @@ func Run(cfg Config) int {
 		events: make(chan func(), 256), ranks: make([]rank, cfg.Size), reports: reports{collector: waits.New(cfg.Size)},
 	}
 	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE) // a closed output is then an error
+	if inputIsTerminal() {
+		signal.Ignore(unix.SIGTTIN) // a read from the background is then an error
+	}
 	j.stdout, j.stderr = openOutputs(func(err error) { j.post(func() { j.outputFailed(err) }) })
 	j.server.Watch(j.watchPut)
 	j.listenForSignals()

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"os"
-	"os/signal"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -79,9 +78,6 @@ func (j *job) openInput() (*os.File, error) {
 func (j *job) copyInput(to io.WriteCloser) {
 	defer func() { _ = to.Close() }()
 	terminal := inputIsTerminal()
-	if terminal {
-		signal.Ignore(unix.SIGTTIN)
-	}
 	buffer := make([]byte, 32<<10)
 	for {
 		n, err := standard(0).Read(buffer)

@@ -68,6 +68,7 @@ func TestAProgressBarHoldsOthersUpOnce(t *testing.T) {
 		s.shows(t, "\nb:x\n")
 		put(a, "50%\r")
 		time.Sleep(showAfter)
+		synctest.Wait()
 		put(b, "y\n")
 		s.shows(t, "\nb:x\na:50%\r\nb:y\n")
 	})

@@ -114,35 +114,25 @@ func (h *Host) inputs(pid int) []proc.Pipe {
 	return slices.DeleteFunc(proc.Inputs(pid), func(p proc.Pipe) bool { return h.inherited[p] })
 }
 
-// filtersOfRanks finds the processes that a rank's output goes through, such as gzip
-// in "exec app > >(gzip > log)". They end by themselves when they have it all.
+// filtersOfRanks finds the processes that output goes through, such as gzip in "app | gzip"
+// or in "exec app > >(gzip)". They end by themselves when they have it all.
 func (h *Host) filtersOfRanks(members []member) map[int]bool {
-	filters, fed := map[int]bool{}, map[proc.Pipe]bool{}
-	feed := func(pid int) {
+	isProgram := func(m member) bool { return h.live[m.PID] != nil || m.hasJoined() }
+	writers := map[proc.Pipe]member{} // for each, the topmost with it as a standard stream
+	for _, m := range slices.Backward(members) {
 		for _, fd := range []int{1, 2} {
-			if pipe, ok := proc.PipeAt(pid, fd); ok {
-				fed[pipe] = true
+			if pipe, ok := proc.PipeAt(m.PID, fd); ok {
+				writers[pipe] = m
 			}
 		}
 	}
-	inputs := map[int][]proc.Pipe{} // of those that may be filters
+	filters := map[int]bool{}
 	for _, m := range members {
-		if h.live[m.PID] != nil || m.hasJoined() {
-			feed(m.PID)
-		} else {
-			inputs[m.PID] = h.inputs(m.PID)
-		}
-	}
-	for before := -1; len(filters) > before; {
-		before = len(filters)
-		for _, m := range members {
-			// What a rank that has exited wrote to, we can no longer see.
-			isFed := func(p proc.Pipe) bool { return fed[p] || m.rank == nil }
-			if pipes, may := inputs[m.PID]; may && !filters[m.PID] && (filters[m.Parent] || slices.ContainsFunc(pipes, isFed)) {
-				filters[m.PID] = true
-				feed(m.PID)
-			}
-		}
+		filters[m.PID] = !isProgram(m) && (filters[m.Parent] || slices.ContainsFunc(h.inputs(m.PID), func(p proc.Pipe) bool {
+			// One that reads from its own child is a script. The writer of an orphan may have exited.
+			w, fed := writers[p]
+			return fed && w.Parent != m.PID || m.rank == nil
+		}))
 	}
 	return filters
 }
