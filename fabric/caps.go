@@ -26,11 +26,13 @@ const (
 	OrderedAtomics                  // [Ordered]
 	PausedPeers                     // [Transmitted], [Discard], cancels that need no peer, and [ErrUndelivered]
 	DialOnly                        // [EndpointConfig.DialOnly]
+	Encryption                      // [DomainConfig.Encrypt] and TLS, and [Endpoint.SetKeys]
 )
 
 var capNames = []string{
 	"messages", "tagged", "rma", "atomics", "counters", "multi-recv", "other-hosts", "device-atomics",
 	"requests", "domain-objects", "split-cq", "send-options", "ordered-atomics", "paused-peers", "dial-only",
+	"encryption",
 }
 
 // Has reports whether c holds all of want.

@@ -2,6 +2,7 @@ package fabric
 
 import (
 	"context"
+	"crypto/tls"
 	"log/slog"
 	"strconv"
 	"time"
@@ -38,6 +39,16 @@ type DomainConfig struct {
 	// that has one. A negative CacheEntries turns the cache off.
 	// WEFT_CACHE_ENTRIES (where 0 is off) and WEFT_CACHE_BYTES.
 	CacheEntries, CacheBytes int
+	// Encrypt demands TLS 1.3 on every link of the domain's endpoints, except over
+	// shared memory. It needs no certificates: each connection is bound to the secret
+	// of the name that was dialed. A peer that does not ask for it follows, and one
+	// that cannot is refused. RDMA devices are not used. WEFT_ENCRYPT, on or off.
+	Encrypt bool
+	// TLS is Encrypt with the caller's certificates, and over shared memory too. It serves
+	// both for dialing and for accepting, and its callbacks run on other goroutines. Without
+	// a ServerName, a certificate must be valid for the host of a well-known name, and
+	// may have any host for an ephemeral one. Do not change it after the domain is open.
+	TLS *tls.Config `json:"-"`
 }
 
 // A Domain is an open provider. The objects opened in it work only with each

@@ -1,6 +1,9 @@
 package fabric
 
-import "context"
+import (
+	"context"
+	"crypto/tls"
+)
 
 // EndpointConfig configures an endpoint. CQ and Addresses are required. A size
 // of 0 takes its default, and one below the minimum is raised to it, so that 1
@@ -139,6 +142,9 @@ type Endpoint interface {
 
 	// Name is what peers insert to reach this endpoint.
 	Name() Name
+	// SetKeys replaces [EndpointConfig.Key], and so changes Name. Up to three other keys
+	// admit too, for as long as peers may have them. Links that are up stay up.
+	SetKeys(key string, others ...string) error
 	// OpenChannel opens a channel. A number that is open gives [ErrBusy].
 	OpenChannel(ChannelConfig) (Channel, error)
 	// OpenCounter opens a counter for this endpoint's operations and regions.
@@ -193,6 +199,9 @@ type PeerInfo struct {
 	Reason string // why that one, and not a better one
 	Detail string // the transport's own account, such as the addresses in use
 	Err    error  // why the last link went down
+	// TLS is nil unless the link is up and encrypted. Only its VerifiedChains say who
+	// the peer is. It is shared, so do not change it.
+	TLS *tls.ConnectionState `json:"-"`
 }
 
 // Stats are an endpoint's counts since it was opened, and its present load.

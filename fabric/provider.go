@@ -75,7 +75,18 @@ func (i Info) Open() (Domain, error) {
 	if i.source == nil {
 		return nil, &OpError{Op: "open domain", Err: invalid("the Info did not come from Discover or Query")}
 	}
+	if err := i.checkEncryption(i.Config); err != nil {
+		return nil, &OpError{Op: "open domain", Err: err}
+	}
 	return i.source.Open(i.Config)
+}
+
+// checkEncryption keeps a provider that does not know of the settings from ignoring them.
+func (i Info) checkEncryption(cfg DomainConfig) error {
+	if (cfg.Encrypt || cfg.TLS != nil) && !i.Caps.Has(Encryption) {
+		return fmt.Errorf("%w: encryption is demanded, and the provider lacks it; use sockets or auto", ErrNotSupported)
+	}
+	return nil
 }
 
 var registry = struct {
@@ -173,6 +184,9 @@ func (h Hints) complete() (Hints, error) {
 
 func offer(p Provider, h Hints) (Info, error) {
 	info, err := p.Probe(h.Config)
+	if err == nil {
+		err = info.checkEncryption(h.Config)
+	}
 	switch {
 	case err != nil:
 		return Info{}, err

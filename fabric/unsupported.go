@@ -126,7 +126,8 @@ var _ Endpoint = UnsupportedEndpoint{}
 
 func (UnsupportedEndpoint) embedsUnsupportedEndpoint() {}
 
-func (UnsupportedEndpoint) Name() Name { return Name{} }
+func (UnsupportedEndpoint) Name() Name                      { return Name{} }
+func (UnsupportedEndpoint) SetKeys(string, ...string) error { return unsupported("SetKeys") }
 func (UnsupportedEndpoint) OpenChannel(ChannelConfig) (Channel, error) {
 	return nil, unsupported("OpenChannel")
 }

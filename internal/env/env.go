@@ -22,6 +22,7 @@ const (
 	UnexpectedBytes Variable = "WEFT_UNEXPECTED_BYTES"
 	CacheEntries    Variable = "WEFT_CACHE_ENTRIES"
 	CacheBytes      Variable = "WEFT_CACHE_BYTES"
+	Encrypt         Variable = "WEFT_ENCRYPT"
 )
 
 // Those of package comm.
