@@ -1,5 +1,6 @@
 // Package pmiwire reads the lines of the PMI-1 wire protocol, for both of its
 // sides. A line is a list of key=value words, such as "cmd=barrier_in".
+// It also has what the other start-up protocols share with that one.
 package pmiwire
 
 import (
