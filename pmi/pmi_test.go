@@ -22,8 +22,8 @@ import (
 	"github.com/weft-fabric/weft/internal/pmiwire"
 )
 
-// launcher runs serve on one end of a socket, and returns the other.
-func launcher(t *testing.T, serve func(*os.File)) int {
+// serving runs serve on one end of a socket, and returns the other.
+func serving(t *testing.T, serve func(*os.File)) int {
 	// With packets, a read shows what one write held.
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	require.NoError(t, err)
@@ -44,7 +44,7 @@ func launcher(t *testing.T, serve func(*os.File)) int {
 // scripted is a launcher with the manners of none in particular. A reply in
 // special replaces its own: "" for silence, or "EOF" to hang up.
 func scripted(t *testing.T, special map[string]string) int {
-	return launcher(t, func(conn *os.File) {
+	return serving(t, func(conn *os.File) {
 		values := map[string]string{}
 		buf := make([]byte, 2*pmiwire.MaxRequest)
 		for n, err := conn.Read(buf); err == nil; n, err = conn.Read(buf) {
@@ -78,8 +78,12 @@ func scripted(t *testing.T, special map[string]string) int {
 	})
 }
 
+func connect(ctx context.Context, fd, rank, size int) (*Client, error) {
+	return connectWith(ctx, fmt.Sprintf("PMI_FD=%d PMI_RANK=%d PMI_SIZE=%d", fd, rank, size))
+}
+
 func join(t *testing.T, fd, rank, size int) *Client {
-	c, err := connect(t.Context(), placement{fd, rank, size})
+	c, err := connect(t.Context(), fd, rank, size)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, c.Close()) })
 	return c
@@ -89,43 +93,6 @@ func noise(seed, n int) []byte {
 	b := make([]byte, n)
 	_, _ = rand.NewChaCha8([32]byte{byte(seed)}).Read(b)
 	return b
-}
-
-func TestFindLauncher(t *testing.T) {
-	find := func(env string) (placement, error) {
-		vars := pmiwire.Parse(env)
-		return findLauncher(func(name string) string { return " " + vars[name] + "\n" })
-	}
-	p, err := find("PMI_FD=5 PMI_RANK=1 PMI_SIZE=2 PMIX_RANK=0")
-	require.NoError(t, err)
-	require.Equal(t, placement{5, 1, 2}, p)
-
-	for _, env := range []string{"", "SLURM_NTASKS=8 SLURM_PROCID=0", "SLURM_STEP_NUM_TASKS=1"} {
-		_, err := find(env)
-		assert.ErrorIs(t, err, ErrNoLauncher, env)
-	}
-	for env, want := range map[string]string{
-		"OMPI_COMM_WORLD_SIZE=4 PMIX_RANK=0": "Open MPI",
-		"PMIX_RANK=0":                        "PMIx",
-		"PMI_PORT=host:1 PMI_ID=0":           "PMI_PORT",
-		"PMI_RANK=0 PMI_SIZE=2":              "no PMI_FD",
-		"SLURM_STEP_NUM_TASKS=2":             "--mpi=pmi2",
-	} {
-		_, err := find(env)
-		assert.ErrorIs(t, err, ErrUnsupportedLauncher, env)
-		assert.ErrorContains(t, err, want)
-	}
-	for env, want := range map[string]string{
-		"PMI_FD=x PMI_RANK=0 PMI_SIZE=1":           `PMI_FD="x"`,
-		"PMI_FD=5 PMI_SIZE=1":                      `PMI_RANK=""`,
-		"PMI_FD=5 PMI_RANK=0 PMI_SIZE=0":           `PMI_SIZE="0"`,
-		"PMI_FD=5 PMI_RANK=0 PMI_SIZE=99999999999": "PMI_SIZE=",
-		"PMI_FD=5 PMI_RANK=2 PMI_SIZE=2":           "PMI_RANK=2",
-	} {
-		_, err := find(env)
-		assert.ErrorContains(t, err, want)
-		assert.NotErrorIs(t, err, ErrNoLauncher)
-	}
 }
 
 func TestConnectChecksTheDescriptor(t *testing.T) {
@@ -155,7 +122,7 @@ func TestJobExchangesValues(t *testing.T) {
 	server := pmiserver.New("job", len(sizes))
 	var ranks sync.WaitGroup
 	for rank, size := range sizes {
-		c := join(t, launcher(t, func(conn *os.File) { assert.NoError(t, server.Serve(rank, conn)) }), rank, len(sizes))
+		c := join(t, serving(t, func(conn *os.File) { assert.NoError(t, server.Serve(rank, conn)) }), rank, len(sizes))
 		ranks.Go(func() {
 			ctx := t.Context()
 			assert.NoError(t, c.Put(ctx, fmt.Sprint("k", rank), noise(rank, size)))
@@ -195,7 +162,7 @@ func TestLauncherMisbehaves(t *testing.T) {
 	for _, request := range []string{"init", "get_maxes", "get_my_kvsname", "put", "barrier_in", "get", "finalize"} {
 		for _, reply := range []string{"EOF", "cmd=something_else", strings.Repeat("x", 5000)} {
 			ctx := t.Context()
-			c, err := connect(ctx, placement{scripted(t, map[string]string{request: reply}), 0, 1})
+			c, err := connect(ctx, scripted(t, map[string]string{request: reply}), 0, 1)
 			if err == nil {
 				err = errors.Join(c.Put(ctx, "k", nil), c.Barrier(ctx))
 				_, getErr := c.Get(ctx, "k")
@@ -204,7 +171,7 @@ func TestLauncherMisbehaves(t *testing.T) {
 			assert.ErrorIs(t, err, ErrLauncherLost, "%s: %.20s", request, reply)
 		}
 	}
-	_, err := connect(t.Context(), placement{scripted(t, map[string]string{"init": "cmd=response_to_init rc=-1 pmi_version=2"}), 0, 1})
+	_, err := connect(t.Context(), scripted(t, map[string]string{"init": "cmd=response_to_init rc=-1 pmi_version=2"}), 0, 1)
 	require.ErrorIs(t, err, ErrUnsupportedLauncher)
 
 	endless := join(t, scripted(t, map[string]string{"get": "cmd=get_result value=m" + strings.Repeat("00", 400)}), 0, 1)
@@ -216,7 +183,7 @@ func TestWaitCanBeEnded(t *testing.T) {
 	// stuck returns a client whose barrier never ends, and calls then once it is in it.
 	stuck := func(then func(*Client)) (*Client, <-chan error) {
 		clients, ending := make(chan *Client, 1), make(chan error, 1)
-		c := join(t, launcher(t, func(conn *os.File) {
+		c := join(t, serving(t, func(conn *os.File) {
 			requests := pmiwire.NewReader(conn)
 			for _, reply := range []string{"response_to_init", "maxes", "my_kvsname kvsname=j", ""} {
 				if _, err := requests.Read(); assert.NoError(t, err) && reply != "" {
@@ -241,6 +208,43 @@ func TestWaitCanBeEnded(t *testing.T) {
 	require.ErrorIs(t, c.Barrier(t.Context()), ErrClosed)
 }
 
+// Slurm takes a socket that is only closed for no failure.
+func TestFailedConnectAborts(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	ending := make(chan error, 1)
+	_, err := connect(ctx, serving(t, func(conn *os.File) {
+		_, err := pmiwire.NewReader(conn).Read()
+		assert.NoError(t, err)
+		cancel()
+		ending <- pmiserver.New("j", 2).Serve(1, conn)
+	}), 1, 2)
+	require.ErrorIs(t, err, context.Canceled)
+	require.ErrorContains(t, err, "rank 1")
+	require.Equal(t, &pmiserver.AbortError{Status: 1}, <-ending)
+
+	t.Setenv("WEFT_JOIN_TIMEOUT", "soon")
+	_, err = connect(t.Context(), serving(t, func(conn *os.File) { ending <- pmiserver.New("j", 2).Serve(1, conn) }), 1, 2)
+	require.ErrorContains(t, err, `WEFT_JOIN_TIMEOUT="soon"`)
+	require.Equal(t, &pmiserver.AbortError{Status: 1}, <-ending)
+}
+
+func TestJoinTimeoutUnderALauncher(t *testing.T) {
+	t.Setenv("WEFT_JOIN_TIMEOUT", "10ms")
+	c := join(t, scripted(t, map[string]string{"barrier_in": ""}), 1, 2)
+	require.ErrorContains(t, c.Barrier(t.Context()), "rank 1: WEFT_JOIN_TIMEOUT (10ms) has passed")
+	require.ErrorContains(t, c.Barrier(t.Context()), "an earlier call")
+}
+
+func TestShellOfAStepRunsASecondProgram(t *testing.T) {
+	usedUp := func() string {
+		return fmt.Sprint("PMI_RANK=0 PMI_SIZE=1 PMI_FD=", scripted(t, map[string]string{"init": "EOF"}))
+	}
+	_, err := connectWith(t.Context(), usedUp()+" SLURM_STEP_NUM_TASKS=1")
+	require.ErrorIs(t, err, ErrNoLauncher)
+	_, err = connectWith(t.Context(), usedUp())
+	require.ErrorIs(t, err, ErrLauncherLost)
+}
+
 // FuzzAppendPiece checks that a piece is accepted only as Put would write it.
 func FuzzAppendPiece(f *testing.F) {
 	for _, piece := range []string{"", "m", "z", "m00ff", "z0", "unknown"} {
@@ -252,17 +256,6 @@ func FuzzAppendPiece(f *testing.F) {
 			require.Equal(t, strings.ToLower(piece[1:]), fmt.Sprintf("%x", value))
 			require.Equal(t, piece[:1] == markMore, more)
 			require.False(t, more && len(value) == 0)
-		}
-	})
-}
-
-// FuzzFindLauncher checks that an accepted placement makes sense.
-func FuzzFindLauncher(f *testing.F) {
-	f.Add("3", "0", "1")
-	f.Fuzz(func(t *testing.T, fd, rank, size string) {
-		env := map[string]string{"PMI_FD": fd, "PMI_RANK": rank, "PMI_SIZE": size}
-		if p, err := findLauncher(func(name string) string { return env[name] }); err == nil {
-			require.True(t, p.fd >= 0 && p.rank >= 0 && p.rank < p.size, "%+v", p)
 		}
 	})
 }

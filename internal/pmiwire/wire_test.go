@@ -1,7 +1,9 @@
 package pmiwire
 
 import (
+	"bytes"
 	"io"
+	"maps"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -37,5 +39,22 @@ func FuzzRead(f *testing.F) {
 			}
 			require.Equal(t, m, Parse(line))
 		}
+	})
+}
+
+// FuzzBatch checks that a batch gives back what was appended, after any bytes that parse.
+func FuzzBatch(f *testing.F) {
+	f.Add([]byte{1, 'a', 0}, "key", []byte("value"))
+	f.Add([]byte{1, 'a', 0xff, 0xff, 0x7f}, "", []byte{})
+	f.Fuzz(func(t *testing.T, before []byte, key string, value []byte) {
+		want, got := map[string][]byte{}, map[string][]byte{}
+		if Batch(before).AddTo(want) != nil {
+			return
+		}
+		if _, taken := want[key]; !taken {
+			want[key] = value
+		}
+		require.NoError(t, Batch(before).Append(key, value).AddTo(got))
+		require.True(t, maps.EqualFunc(want, got, bytes.Equal))
 	})
 }
