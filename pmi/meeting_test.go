@@ -79,6 +79,7 @@ func TestValuesShowAfterABarrier(t *testing.T) {
 }
 
 func TestBadVariableReachesTheOthers(t *testing.T) {
+	t.Parallel()
 	if !testenv.Isolate(t) {
 		return
 	}
@@ -108,6 +109,7 @@ func TestJoinTimeoutNamesWhoIsMissing(t *testing.T) {
 
 // torchrun's store holds MASTER_PORT, and waits for its clients to speak.
 func TestMasterPortIsTaken(t *testing.T) {
+	t.Parallel()
 	if !testenv.Isolate(t) {
 		return
 	}

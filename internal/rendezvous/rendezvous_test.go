@@ -261,6 +261,7 @@ func TestWrongSize(t *testing.T) {
 }
 
 func TestWrongKey(t *testing.T) {
+	t.Parallel()
 	ctx, job := t.Context(), newJob(t, 2)
 	warnings := make(chan string, 9)
 	job.Warn = func(text string) { warnings <- text }
@@ -361,6 +362,7 @@ func TestNextJobOnTheSamePort(t *testing.T) {
 }
 
 func TestDescriptorLimitIsNamed(t *testing.T) {
+	t.Parallel()
 	if !testenv.Alone(t) {
 		return
 	}

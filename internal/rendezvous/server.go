@@ -265,11 +265,17 @@ func (s *server) flush() {
 // handOver lets rank 0 finalize without stranding the others. It stays for as long as they
 // keep finalizing too. Those that do not are then given all the values.
 func (s *server) handOver(ctx context.Context) {
+	stay := ctx
+	if deadline, ok := ctx.Deadline(); ok { // half of the time is kept for the values
+		var cancel context.CancelFunc
+		stay, cancel = context.WithTimeout(ctx, time.Until(deadline)/2)
+		defer cancel()
+	}
 	s.mu.Lock()
 	for active := s.size + 1; 0 < s.active && s.active < active; {
 		active = s.active
 		s.mu.Unlock()
-		s.await(ctx, stayTime, func() bool { return s.active < active })
+		s.await(stay, stayTime, func() bool { return s.active < active })
 		s.mu.Lock()
 	}
 	var words []message
