@@ -3,6 +3,7 @@ package pmix
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -100,7 +101,7 @@ func (s Server) greet(conn net.Conn) (index uint32, err error) {
 	}
 	var code status
 	if err := binary.Read(conn, be, &code); err != nil {
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			err = fmt.Errorf("it hung up, as it does on a process of another user or job: %w", err)
 		}
 		return 0, err
