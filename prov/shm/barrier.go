@@ -276,7 +276,7 @@ func (p *port) armBarriers() bool {
 		}
 		if b.mem != nil {
 			b.armed = true
-			if b.asleep(b.rank).Store(1); b.over() {
+			if announce(b.asleep(b.rank), 1); b.over() {
 				return false
 			}
 		}

@@ -142,7 +142,7 @@ func (p *port) Arm() bool {
 	for last := len(p.awake) - 1; last >= 0; last-- {
 		l := p.awake[last].value
 		p.awake.remove(&l.inAwake)
-		l.in.readerAsleep.Store(1)
+		announce(l.in.readerAsleep, 1)
 		l.armed = true
 		if !l.in.quiet() {
 			l.need()
@@ -156,7 +156,7 @@ func (p *port) Arm() bool {
 			return false
 		}
 		if l.blocked {
-			l.out.writerAsleep.Store(1)
+			announce(l.out.writerAsleep, 1)
 			if room, err := l.out.refresh(); room || err != nil {
 				return false
 			}

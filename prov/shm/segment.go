@@ -71,6 +71,10 @@ func word(mem []byte, offset int) *atomic.Uint64 {
 	return (*atomic.Uint64)(unsafe.Pointer(&mem[offset : offset+8][0]))
 }
 
+// announce stores a word before the caller looks at one of the peer's, as both sides do in going to
+// sleep. It is a swap since, under the race detector, a later load may pass a Store to mapped memory.
+func announce(w *atomic.Uint64, v uint64) { w.Swap(v) }
+
 func slotsIn(mem []byte) []slot {
 	return unsafe.Slice((*slot)(unsafe.Pointer(&mem[0])), len(mem)/slotSize)
 }

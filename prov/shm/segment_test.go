@@ -3,9 +3,13 @@ package shm
 import (
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"path/filepath"
+	"runtime"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -268,5 +272,33 @@ func TestLinksShareTheMemoryOfAFew(t *testing.T) {
 			require.LessOrEqual(t, each.size(), g.size())
 			require.LessOrEqual(t, each.data, max(fullLinks*g.data/links, minData))
 		}
+	}
+}
+
+// One side goes to sleep while the other writes. If neither sees the other, a wake-up is lost.
+func TestOneOfTwoAnnouncementsIsSeen(t *testing.T) {
+	mem, err := unix.Mmap(-1, 0, pageSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_ANON)
+	require.NoError(t, err)
+	defer func() { require.NoError(t, unix.Munmap(mem)) }()
+	var missed [2]map[uint64]bool
+	var wg sync.WaitGroup
+	for side := range missed {
+		missed[side] = map[uint64]bool{}
+		wg.Go(func() {
+			own, theirs := word(mem, side*apart), word(mem, (1-side)*apart)
+			defer own.Store(math.MaxUint64)
+			for round, start := uint64(1), time.Now(); round%64 != 0 || time.Since(start) < time.Second/2; round++ {
+				if announce(own, round); theirs.Load() < round {
+					missed[side][round] = true
+				}
+				for theirs.Load() < round {
+					runtime.Gosched()
+				}
+			}
+		})
+	}
+	wg.Wait()
+	for round := range missed[0] {
+		require.False(t, missed[1][round], "round %d", round)
 	}
 }

@@ -46,7 +46,7 @@ func (p *Place) Take(id uint32) bool {
 	if !p.Stands(id) {
 		return false // and the claim, which may be that of a later offer, is left alone
 	}
-	p.claimed.Store(littleEndian(id))
+	p.claimed.Swap(littleEndian(id)) // under the race detector, the next load could pass a Store
 	if !p.Stands(id) {
 		p.claimed.Store(0)
 		return false
