@@ -26,7 +26,7 @@ const (
 	cardKey     = "weft-card-"     // before the barrier: it is not of the first release
 	joinedKey   = "weft-joined-"   // after the barrier: whoever sees this would see the next
 	finishedKey = "weft-finished-" // in Close
-	failingKey  = "weft-failing-"  // in a panic, so that "weft run" waits for its text
+	failingKey  = "weft-failing-"  // before a failure, so that "weft run" waits for its text
 )
 
 func keyOf(prefix string, rank int) string { return prefix + strconv.Itoa(rank) }

@@ -55,7 +55,7 @@ type job struct {
 	endings   endings
 	reporter  reporter
 
-	failing  sync.Once // see announcePanic
+	failing  sync.Once // for a panic
 	leaving  sync.Once
 	leaveErr error
 }

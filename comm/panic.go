@@ -21,8 +21,8 @@ const (
 // closeInPanic gives the caller its buffers back, and reports whether the rest of Close is seen to.
 func (c *Comm) closeInPanic(place string) bool {
 	j, why := c.job, fmt.Errorf("it panicked at %s", place)
-	if !j.runner.catches {
-		j.failing.Do(func() { j.announcePanic(why) })
+	if !j.runner.catches && j.size > 1 {
+		j.failing.Do(func() { j.announceFailure(why.Error()) })
 	}
 	comms := []*Comm{c}
 	if c == j.world {
@@ -49,18 +49,6 @@ func (c *Comm) closeInPanic(place string) bool {
 		_ = c.finishClosing() // nobody is left to tell
 	}()
 	return true
-}
-
-func (j *job) announcePanic(why error) {
-	if j.size == 1 {
-		return
-	}
-	j.say(why.Error())
-	if j.launcher != nil {
-		ctx, cancel := context.WithTimeout(context.Background(), panicFlushWait)
-		defer cancel()
-		_ = j.launcher.Put(ctx, keyOf(failingKey, j.rank), nil) // only "weft run" has a use for it
-	}
 }
 
 // endRequests ends those in flight. The other ranks hear of that only if there is a collective among them.

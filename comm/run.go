@@ -159,7 +159,7 @@ func (e abortError) Error() string {
 }
 
 func (j *job) abort(status int, why string) {
-	j.say(why)
+	j.announceFailure(why)
 	if j.launcher == nil || j.abortByLauncher(status) != nil || j.launcher.Aborted() != nil { // no launcher will end the others
 		ctx, cancel := context.WithTimeout(context.Background(), abortWait)
 		defer cancel()
@@ -169,6 +169,16 @@ func (j *job) abort(status int, why string) {
 		}
 	}
 	os.Exit(status)
+}
+
+// announceFailure comes before any other rank can know. The launcher's answer shows that it knows first.
+func (j *job) announceFailure(why string) {
+	j.say(why)
+	if j.launcher != nil {
+		ctx, cancel := context.WithTimeout(context.Background(), abortWait)
+		defer cancel()
+		_ = j.launcher.Put(ctx, keyOf(failingKey, j.rank), nil) // only "weft run" has a use for it
+	}
 }
 
 func (j *job) abortByLauncher(status int) error {

@@ -235,3 +235,9 @@ func TestWorkersSurviveADeath(t *testing.T) {
 		}
 	}
 }
+
+func TestKeepGoingStillFails(t *testing.T) {
+	e := finish(t, weft(t, "run", "--keep-going", "-n", "3", "sh", "-c", `[ $PMI_RANK != 1 ] || exit 5; echo done`))
+	assert.Equal(t, ending{"done\ndone\n", e.stderr, 5}, e, "no rank closed a world")
+	assert.Equal(t, 42, finish(t, weft(t, "run", "--keep-going", "-n", "4", self, "test-fail", "abort")).status)
+}

@@ -54,6 +54,7 @@ if the host has it.`,
 		flags.BoolVar(&cfg.Shared, "shared", false, "copy nothing: the hosts have weft and the program at the same paths")
 		flags.BoolVar(&cfg.Label, "label", false, "put the rank before each line of output")
 		flags.BoolVar(&cfg.Bind, "bind", false, "keep each rank on its own share of the host's processors")
+		flags.BoolVar(&cfg.KeepGoing, "keep-going", false, "let the others go on when a rank dies or a host is lost")
 		flags.Func("timeout", "end the job after this `TIME`, with status 124", func(text string) (err error) {
 			cfg.Timeout, err = parseTime(text)
 			return err

@@ -48,15 +48,18 @@ type rank struct {
 	failing    bool      // it showed that by failingKey
 	abort      *failure
 	unfinished bool // it joined, and did not finalize
+	finalized  bool
+	loss       *failure // under KeepGoing
 	exited     bool
 	ended      bool // by us
 }
 
 type blame struct {
-	failure  *failure
-	stranded *failure // takes effect if the missing rank gives no better reason
-	departed int      // ranks that have shown that they are leaving
-	quitters []int    // ranks that exited with 0 by themselves, in that order
+	failure   *failure
+	stranded  *failure // takes effect if the missing rank gives no better reason
+	firstLoss *failure // under KeepGoing
+	departed  int      // ranks that have shown that they are leaving
+	quitters  []int    // ranks that exited with 0 by themselves, in that order
 }
 
 func (j *job) leave(r *rank) {
@@ -176,6 +179,9 @@ func (j *job) exited(e local.Event) {
 	case r.ended:
 	case r.abort != nil:
 		j.suspect(r.abort)
+	case f.status != 0 && j.KeepGoing && j.failure == nil && j.stranded == nil:
+		r.loss = f
+		j.goOn(f)
 	case f.status != 0:
 		j.suspect(f)
 	default:
@@ -196,6 +202,8 @@ func (j *job) hostLost(h *host, err error) {
 		}
 	}
 	switch {
+	case j.failure == nil && j.KeepGoing && j.unready == 0:
+		j.goOn(f)
 	case j.failure == nil:
 		j.fail(f)
 	case hadRanks && j.failure.mayFollow():
@@ -203,6 +211,25 @@ func (j *job) hostLost(h *host, err error) {
 	default:
 		j.say(f.reason)
 	}
+}
+
+// goOn takes a failure that does not end the job.
+func (j *job) goOn(f *failure) {
+	j.say(f.reason)
+	if j.firstLoss == nil {
+		j.firstLoss = f
+	}
+}
+
+// outcome is the failure of a job that went on to its end: that of the lowest rank that closed the
+// world in good order or, if none did, the first.
+func (j *job) outcome() *failure {
+	for _, r := range j.ranks {
+		if r.finalized && !r.failing {
+			return r.loss
+		}
+	}
+	return j.firstLoss
 }
 
 // served takes the end of a rank's talk with the server.
@@ -213,7 +240,7 @@ func (j *job) served(number int, err error) {
 	f := &failure{status: 1, reason: fmt.Sprintf("%s %v", j.name(number), err), rank: number}
 	switch {
 	case err == nil: // its exit status will tell
-		if j.server.Joined(number) {
+		if r.finalized = j.server.Joined(number); r.finalized {
 			j.leave(r)
 		}
 	case errors.Is(err, pmiserver.ErrUnfinished):
@@ -245,6 +272,9 @@ func (j *job) served(number int, err error) {
 func (j *job) verdict() (int, string) {
 	f := j.failure
 	if f == nil {
+		if f = j.outcome(); f != nil {
+			return f.status, "the job has failed: " + f.reason
+		}
 		return 0, ""
 	} else if f.rank == nobody {
 		return f.status, f.reason

@@ -33,15 +33,16 @@ const MaxRanks = 4096
 
 // Config describes a job.
 type Config struct {
-	Command []string
-	Size    int
-	Hosts   []hostfile.Host // with all the ranks among them; nil for this machine
-	RSH     string          // the command that reaches a host; "" for ssh, and none for this machine
-	Shared  bool            // the hosts have weft and the program at the same paths
-	Label   bool            // put the rank before each line
-	Bind    bool            // give each rank its share of the processors
-	Timeout time.Duration   // for the whole job, unless it is 0
-	Grace   time.Duration   // from a signal that ends the job to SIGKILL; 0 for the defaults
+	Command   []string
+	Size      int
+	Hosts     []hostfile.Host // with all the ranks among them; nil for this machine
+	RSH       string          // the command that reaches a host; "" for ssh, and none for this machine
+	Shared    bool            // the hosts have weft and the program at the same paths
+	Label     bool            // put the rank before each line
+	Bind      bool            // give each rank its share of the processors
+	KeepGoing bool            // a rank that fails, or a host that is lost, does not end the job
+	Timeout   time.Duration   // for the whole job, unless it is 0
+	Grace     time.Duration   // from a signal that ends the job to SIGKILL; 0 for the defaults
 }
 
 // The defaults of Config.Grace.
