@@ -82,8 +82,7 @@ func (f frame) own() string {
 // program is if that is in none.
 func (j *job) whereabouts() (calls []string, place string) {
 	for _, s := range stacks() {
-		if l := j.runner.local; l != nil &&
-			!(strings.Contains(s.labels, fmt.Sprintf(`%q:"%d"`, rankLabel, j.rank)) && strings.Contains(s.labels, fmt.Sprintf(`%q:"%d"`, jobLabel, l.number))) {
+		if l := j.runner.local; l != nil && (!s.hasLabel(rankLabel, uint64(j.rank)) || !s.hasLabel(jobLabel, l.number)) {
 			continue
 		}
 		if call := s.call(); call != "" {
@@ -94,6 +93,10 @@ func (j *job) whereabouts() (calls []string, place string) {
 	}
 	slices.Sort(calls)
 	return slices.Compact(calls), place
+}
+
+func (s stack) hasLabel(name string, value uint64) bool {
+	return strings.Contains(s.labels, fmt.Sprintf(`%q:"%d"`, name, value))
 }
 
 // call describes the call of this package that the stack's program is in, if any.

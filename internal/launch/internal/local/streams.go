@@ -1,6 +1,7 @@
 package local
 
 import (
+	"errors"
 	"io"
 	"os"
 	"sync/atomic"
@@ -67,7 +68,7 @@ func (s pmiSocket) Read(p []byte) (n int, err error) {
 	control, length := make([]byte, unix.CmsgSpace(unix.SizeofUcred)), 0
 	if closed := raw.Read(func(fd uintptr) bool {
 		n, length, _, _, err = unix.Recvmsg(int(fd), p, control, unix.MSG_CMSG_CLOEXEC)
-		return err != unix.EAGAIN
+		return !errors.Is(err, unix.EAGAIN)
 	}); closed != nil {
 		return 0, closed
 	} else if err != nil {
