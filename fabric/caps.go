@@ -27,12 +27,14 @@ const (
 	PausedPeers                     // [Transmitted], [Discard], cancels that need no peer, and [ErrUndelivered]
 	DialOnly                        // [EndpointConfig.DialOnly]
 	Encryption                      // [DomainConfig.Encrypt] and TLS, and [Endpoint.SetKeys]
+	Operations                      // [Endpoint.PeerStats] and, if its transports can, [Endpoint.SetListening]
 )
 
 var capNames = []string{
 	"messages", "tagged", "rma", "atomics", "counters", "multi-recv", "other-hosts", "device-atomics",
 	"requests", "domain-objects", "split-cq", "send-options", "ordered-atomics", "paused-peers", "dial-only",
 	"encryption",
+	"operations",
 }
 
 // Has reports whether c holds all of want.

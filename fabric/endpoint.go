@@ -3,6 +3,7 @@ package fabric
 import (
 	"context"
 	"crypto/tls"
+	"net/netip"
 )
 
 // EndpointConfig configures an endpoint. CQ and Addresses are required. A size
@@ -44,6 +45,9 @@ type EndpointConfig struct {
 	// such messages. Transports size their buffers from it. Default 256 KiB,
 	// minimum 1 KiB.
 	Window int
+	// LinkBuffer, if set, takes the place of Window in sizing a link's shared memory, for a
+	// Window that is large for the sake of long paths.
+	LinkBuffer int
 	// Depth is the credit, in operations, that each peer has for announcing
 	// larger messages on each channel, and for remote accesses. Transports size
 	// their queues from it. Default 256.
@@ -165,11 +169,19 @@ type Endpoint interface {
 	// the linger time to arrive, or is reported as lost. Both sides fail their operations with [ErrPeerLost], and the next
 	// post makes a new link.
 	Disconnect(Peer) error
+	// SetListening(false) frees the endpoint's ports, so that a successor can take its
+	// address while its own links go on. Dials to it are then refused, and it can still dial.
+	// With true it takes a well-known address again, unless that is in use. It needs [Operations].
+	SetListening(on bool) error
 
 	// PeerInfo describes the link to a peer. It makes none.
 	PeerInfo(Peer) (PeerInfo, error)
 	// Stats returns the endpoint's counts, also after Close.
 	Stats() Stats
+	// PeerStats returns the counts of each handle that the endpoint has used, and that is
+	// not stale. The first entry, for AnyPeer, has all the rest, so the entries add up to Stats.
+	// Without [Operations] there are none.
+	PeerStats() []PeerStats
 
 	embedsUnsupportedEndpoint()
 }
@@ -202,6 +214,9 @@ type PeerInfo struct {
 	// TLS is nil unless the link is up and encrypted. Only its VerifiedChains say who
 	// the peer is. It is shared, so do not change it.
 	TLS *tls.ConnectionState `json:"-"`
+
+	// Local and Remote are the two ends of a link that is up, if its transport has IP addresses.
+	Local, Remote netip.AddrPort
 }
 
 // Stats are an endpoint's counts since it was opened, and its present load.
@@ -214,6 +229,8 @@ type Stats struct {
 	Discarded                uint64 // messages that a receive with [Discard] dropped
 	Unmatched                uint64 // matches that were undone, by a cancel or because the sender had paused
 	RemoteAccesses           uint64 // reads, writes and atomics accepted for posting
+	Served, BytesServed      uint64 // peers' accesses to regions; see [Traffic]
+	Denied                   uint64 // those that were refused
 	Errors                   uint64 // operations that failed
 	Refused                  uint64 // posts refused with ErrAgain
 	LinksMade, LinksLost     uint64

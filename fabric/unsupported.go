@@ -141,7 +141,9 @@ func (UnsupportedEndpoint) Disconnect(Peer) error             { return unsupport
 func (UnsupportedEndpoint) PeerInfo(Peer) (PeerInfo, error) {
 	return PeerInfo{}, unsupported("PeerInfo")
 }
-func (UnsupportedEndpoint) Stats() Stats { return Stats{} }
+func (UnsupportedEndpoint) Stats() Stats            { return Stats{} }
+func (UnsupportedEndpoint) PeerStats() []PeerStats  { return nil }
+func (UnsupportedEndpoint) SetListening(bool) error { return unsupported("SetListening") }
 
 // UnsupportedRegion is the [Region] that supports nothing.
 type UnsupportedRegion struct{}

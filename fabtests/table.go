@@ -97,6 +97,6 @@ var table = sync.OnceValue(func() []*spec {
 		failureCases(), lifecycleCases(), misuseCases(), rmaCases(), accessCases(), atomicCases(),
 		counterCases(), multiCases(), costCases(), memoryCases(), deadPeerCases(), requestCases(),
 		requestWaitCases(), detachCases(), domainCases(), splitCases(), optionCases(),
-		limitCases(), pausedCases(),
+		limitCases(), pausedCases(), operationCases(),
 	)
 })

@@ -176,3 +176,16 @@ func (p *port) Close() error {
 	p.listeners.Close()
 	return nil
 }
+
+// StopListening implements [engine.Relistener].
+func (p *port) StopListening() {
+	p.listeners.Close()
+}
+
+// ListenAgain implements [engine.Relistener].
+func (p *port) ListenAgain() error {
+	addresses := p.addresses
+	defer func() { p.addresses = addresses }()
+	p.addresses = nil
+	return p.listen()
+}

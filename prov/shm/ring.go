@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"cmp"
 	"fmt"
 	"math/bits"
 	"sync/atomic"
@@ -55,7 +56,7 @@ type geometry struct {
 
 func geometryFor(cfg fabric.EndpointConfig) geometry {
 	fit := func(n, least, most int) int { return 1 << bits.Len(uint(min(max(n, least), most)-1)) }
-	return geometry{fit(cfg.Depth, minSlots, maxSlots), fit(cfg.Window, minData, maxData)}
+	return geometry{fit(cfg.Depth, minSlots, maxSlots), fit(cmp.Or(cfg.LinkBuffer, cfg.Window), minData, maxData)}
 }
 
 // shared returns the geometry of one link among so many, which share the memory of

@@ -95,3 +95,17 @@ func (p *port) accepted(fd int, from unix.Sockaddr) {
 	l.conn = p.host.Accept(l)
 	l.rewatch()
 }
+
+// StopListening implements [engine.Relistener].
+func (p *port) StopListening() { p.listeners.Close() }
+
+// ListenAgain implements [engine.Relistener].
+func (p *port) ListenAgain() error {
+	addresses := p.addresses
+	defer func() { p.addresses = addresses }()
+	p.addresses = nil
+	return p.listen()
+}
+
+// Ends implements [engine.Locator].
+func (l *link) Ends() (local, remote netip.AddrPort) { return l.local, l.remote }

@@ -143,3 +143,17 @@ func (p *port) accept(e ibv.CMEvent) {
 	p.handlers[e.ID] = l.onEvent
 	p.halfOpen++
 }
+
+// StopListening implements [engine.Relistener].
+func (p *port) StopListening() { p.closeListeners() }
+
+// ListenAgain implements [engine.Relistener].
+func (p *port) ListenAgain() error {
+	addresses := p.addresses
+	defer func() { p.addresses = addresses }()
+	p.addresses = nil
+	return p.listen(netip.AddrPortFrom(p.host.Listen.Addr().Unmap(), p.host.Listen.Port()))
+}
+
+// Ends implements [engine.Locator].
+func (l *link) Ends() (local, remote netip.AddrPort) { return l.local, l.remote }

@@ -72,7 +72,7 @@ func (ch *channel) newAccess(p *post, allowed fabric.Flags, region fabric.Handle
 		return nil, refusal(p.kind, p.peer, err)
 	}
 	o.more().handle, o.extra.offset = region.Parts(), offset
-	ch.ep.stats.RemoteAccesses++
+	o.flow.link.peer.traffic.RemoteAccesses++
 	return o, nil
 }
 

@@ -214,6 +214,7 @@ func (ep *endpoint) finishClose() error {
 	err := errors.Join(append(errs, ep.closePorts())...)
 	for _, p := range ep.peers {
 		if p != nil {
+			p.handOver(&ep.departed)
 			ep.av.table.Release(p.handle)
 		}
 	}

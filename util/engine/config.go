@@ -62,6 +62,7 @@ func completeEndpoint(c *fabric.EndpointConfig) error {
 		setting("RecvQueue", &c.RecvQueue, 65536),
 		setting("EagerLimit", &c.EagerLimit, 16<<10),
 		setting("Window", &c.Window, 256<<10),
+		setting("LinkBuffer", &c.LinkBuffer, 0),
 		setting("Depth", &c.Depth, 256),
 		setting("Announcements", &c.Announcements, 65536),
 		atMost("Window", c.Window, maxWindow),

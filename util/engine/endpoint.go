@@ -30,7 +30,8 @@ type endpoint struct {
 	spareOps   spareOps
 	ids        container.Table[operation] // those that peers can name
 	errorLimit int                        // see tooManyErrors
-	stats      fabric.Stats
+	stats      fabric.Stats               // but for what is counted in the peers
+	departed   fabric.Traffic
 	flushes    []*flush
 	reports    map[fabric.Peer]report
 	standIns   container.List[operation]
@@ -60,6 +61,7 @@ type endpoint struct {
 	name      fabric.Name
 	identity  handshake.Identity
 	setup     endpointSetup
+	deaf      bool                 // it has stopped listening
 	conns     container.List[Conn] // all that are open
 
 	cfg          fabric.EndpointConfig
@@ -197,6 +199,7 @@ func (ep *endpoint) Stats() fabric.Stats {
 	defer ep.loop.Unlock()
 	s, stored := ep.stats, ep.budget.Stored()
 	s.QueuedBytes, s.Announcements = stored[credit.Bytes]+ep.putBackBytes, stored[credit.Slots]
+	ep.sumTraffic(&s)
 	s.Transport = map[string]uint64{}
 	maps.Copy(s.Transport, ep.stats.Transport)
 	if !ep.ended {

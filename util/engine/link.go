@@ -131,7 +131,7 @@ func (l *link) establish(c *Conn, v handshake.Version, t handshake.Terms) {
 	l.unblock()
 
 	ep.stats.Links++
-	ep.stats.LinksMade++
+	l.peer.traffic.LinksMade++
 	c.host.Log.Debug("link up", "peer", l.from, "link", c.wire)
 	for _, f := range l.flows {
 		f.credit = credit.NewSender(l.granted)
@@ -199,7 +199,7 @@ func (l *link) teardown() {
 	ep.stopBarriers(l.err, func(b *barrier) bool { return slices.Contains(b.links, l) })
 	if l.up {
 		ep.stats.Links--
-		ep.stats.LinksLost++
+		ep.trafficOf(l.from).LinksLost++
 	}
 	ep.log.Info("link down", "peer", p.handle, "link", l.describe(), "error", l.err)
 

@@ -49,6 +49,7 @@ func (ep *endpoint) merge(s *peer, h fabric.Peer) {
 	}
 	ep.av.table.Retire(s.handle)
 	ep.log.Debug("stranger recognised", "stranger", s.handle, "peer", h)
+	s.handOver(&p.traffic)
 	s.mergedInto, p.merged = p, append(p.merged, s)
 	p.orphans, s.orphans = p.orphans+s.orphans, 0
 	for c := range ep.conns.All() {

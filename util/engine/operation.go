@@ -255,7 +255,7 @@ func (o *operation) complete(err error) {
 	case o.flags&fabric.Multi != 0:
 		o.kind, o.size = fabric.OpRelease, o.moved
 	case err == nil:
-		ch.ep.countRecv(o.moved)
+		countRecvs(ch.ep.trafficOf(o.peer), 1, o.moved)
 	case o.state == opPosted:
 		o.data, o.size, o.hasData = 0, 0, false // which only a match sets
 	}
@@ -296,10 +296,9 @@ func (o *operation) refuses(h wire.Header) bool {
 }
 
 // completeWith is complete for a receive that takesWhole a payload that is at hand.
-// Its completion needs nothing that the operation would have to remember.
+// Its completion needs nothing that the operation would have to remember. The caller counts it.
 func (o *operation) completeWith(h wire.Header, from fabric.Peer, payload []byte) {
 	ch := o.ch
-	ch.ep.countRecv(len(payload))
 	short.Copy(o.only[0], payload)
 	describeRecv(ch.completion(o.request, ch.recvCQ, nil), o.context, h, from, len(payload))
 	o.endRecv()
@@ -326,11 +325,6 @@ func (o *operation) endRecv() {
 	}
 }
 
-func (ep *endpoint) countRecv(size int) {
-	ep.stats.Recvs++
-	ep.stats.BytesReceived += uint64(size)
-}
-
 // failure counts an operation that has failed or, if err is nil, was truncated.
 // It returns the error for its completion.
 func (o *operation) failure(err error) error {
@@ -346,7 +340,7 @@ func (o *operation) failure(err error) error {
 	if o.state == opPosted && o.request != nil && o.request.canceling {
 		return errRecvCanceled
 	}
-	o.ch.ep.stats.Errors++
+	o.ch.ep.trafficOf(o.peer).Errors++
 	e := &fabric.OpError{Op: op.String(), Peer: o.peer, Err: err}
 	if o.link != nil {
 		e.Addr = o.link.describe()

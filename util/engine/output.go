@@ -98,7 +98,7 @@ func (l *link) failInjects() {
 	l.countInjects()
 	for _, i := range l.out.injects {
 		err := &fabric.OpError{Op: fabric.OpSend.String(), Peer: l.from, Addr: l.describe(), Err: l.err}
-		ep.stats.Errors++
+		ep.trafficOf(l.from).Errors++
 		i.ch.raise(i.ch.sendCQ, fabric.Completion{
 			Op: fabric.OpSend, Context: i.context, Peer: l.from, Tag: i.tag, Data: i.data, Size: i.size, Err: err,
 		})

@@ -14,6 +14,7 @@ import (
 type peer struct {
 	handle   fabric.Peer
 	link     *link
+	traffic  fabric.Traffic
 	messages container.List[message] // that await a receive, in the order in which they came
 	orphans  int                     // sends and remote accesses that wait for an earlier link to drain
 	lost     error                   // why its last link went down
@@ -78,6 +79,7 @@ func (ep *endpoint) reclaim(p *peer) {
 }
 
 func (ep *endpoint) forget(p *peer) {
+	p.handOver(&ep.departed)
 	ep.peers[address.Slot(p.handle)] = nil
 	ep.mergeReport(p.handle)
 }
@@ -161,6 +163,7 @@ func (ep *endpoint) PeerInfo(h fabric.Peer) (fabric.PeerInfo, error) {
 	switch l := p.link; {
 	case l != nil && l.up:
 		info.State, info.Path, info.Reason, info.Detail = fabric.LinkUp, l.conn.host.name, l.setup.reason, l.via.String()
+		info.Local, info.Remote = l.ends()
 	case l != nil:
 		info.State = fabric.LinkConnecting
 	case p.lost != nil:

@@ -247,14 +247,14 @@ func (l *link) onEager(h wire.Header, data []byte) (used int) {
 		return h.Length()
 	}
 	ch.recvs -= count
-	l.ep.stats.Recvs += uint64(count)
-	l.ep.stats.BytesReceived += uint64(used - (count-1)*wire.HeaderSize)
+	countRecvs(&l.peer.traffic, count, used-(count-1)*wire.HeaderSize)
 	return used
 }
 
 func (l *link) matchAndReceive(h wire.Header, payload []byte) {
 	f, o := l.matchEager(h)
 	if o != nil && o.takesWhole(len(payload)) && !o.refuses(h) && f.space.tagged.unfilled.Empty() {
+		countRecvs(&l.peer.traffic, 1, len(payload))
 		o.completeWith(h, l.from, payload)
 		f.eagerEnded(h, wire.OK)
 	} else {

@@ -110,7 +110,7 @@ func (f *flow) trySend(ch *channel, buf []byte, s *fabric.SendOp) bool {
 
 // charge accounts for a message that trySend has taken.
 func (f *flow) charge(cost, piggyback, size int) {
-	f.link.ep.countSend(size)
+	f.link.peer.countSend(size)
 	f.credit.Spend(credit.Bytes, cost)
 	f.account.Paid(piggyback)
 }
@@ -189,7 +189,7 @@ func (ch *channel) queueSend(buf []byte, s *fabric.SendOp) error {
 		return refusal(fabric.OpSend, s.To, err)
 	}
 	o.tag, o.data = s.Tag, s.Data
-	ch.ep.countSend(o.size)
+	o.flow.link.peer.countSend(o.size)
 	o.flow.submit(o)
 	return nil
 }
@@ -216,11 +216,6 @@ func (f *flow) startEager(o *operation) bool {
 // awaitsDone reports whether a send in frames needs the peer's answer.
 func (o *operation) awaitsDone() bool {
 	return o.flags&fabric.Delivered != 0 || o.kept || o.flags&fabric.Transmitted != 0 && o.link.via.tracker == nil
-}
-
-func (ep *endpoint) countSend(size int) {
-	ep.stats.Sends++
-	ep.stats.BytesSent += uint64(size)
 }
 
 // messageFlags are the flags of a send that its receiver needs.

@@ -53,6 +53,11 @@ func (o *operation) unpin(err error) {
 		}
 		c.count(err)
 	}
+	if err == nil && o.extra.status == wire.OK {
+		t := o.link.ep.trafficOf(o.peer)
+		t.Served++
+		t.BytesServed += uint64(o.want)
+	}
 	r.Unpin()
 	o.extra.region = nil
 	o.dropBuffers()
@@ -61,6 +66,9 @@ func (o *operation) unpin(err error) {
 // answer ends an access with its status.
 func (l *link) answer(o *operation) {
 	o.stopNoticing()
+	if status := o.extra.status; status != wire.OK && status != wire.Canceled {
+		l.ep.trafficOf(l.from).Denied++
+	}
 	o.unpin(statusErrors[o.extra.status])
 	l.queueFrame(wire.Done(o.remote, o.extra.status))
 	l.awaitSent(o)

@@ -63,7 +63,7 @@ func (ep *endpoint) auditMemory() bool {
 	must(stored == ep.budget.Stored(), "stored %v, but the budget counts %v", stored, ep.budget.Stored())
 	for kind := range used {
 		must(used[kind]+withheld[kind] == stored[kind], "stored %v and withheld %v, but the budget pays for %v", stored, withheld, used)
-		must(used[kind] <= limit[kind] || ep.stats.LinksLost > 0, "a budget of %v is overdrawn: %v", limit, used)
+		must(used[kind] <= limit[kind] || totals(ep).LinksLost > 0, "a budget of %v is overdrawn: %v", limit, used)
 	}
 	must(withheld[credit.Slots] == 0 || used[credit.Slots] >= limit[credit.Slots], "announcements are withheld below the cap")
 	return withheld != credit.Amounts{}
@@ -191,4 +191,10 @@ func (n *simNode) auditClosed() {
 	must(len(n.ep.setup.byInstance) == 0 && n.ep.setup.numIncoming == 0 && n.ep.stats.Links == 0, "node %d: Close left a link", n.slot)
 	strangers, holds := n.av.table.Audit()
 	must(holds == 0 && len(strangers) == 0, "node %d: Close left a handle", n.slot)
+}
+
+// totals takes no lock.
+func totals(ep *endpoint) (s fabric.Stats) {
+	ep.sumTraffic(&s)
+	return s
 }

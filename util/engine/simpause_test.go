@@ -90,7 +90,7 @@ func (n *simNode) noteWarning(err error) {
 	if errors.Is(err, fabric.ErrUndelivered) {
 		n.seen["undelivered"]++
 		n.warned = n.clock
-		must(n.troubled(&simOp{}) || n.ep.stats.Errors > 0 || n.everCanceled(), "node %d: a false alarm: %v", n.slot, err)
+		must(n.troubled(&simOp{}) || totals(n.ep).Errors > 0 || n.everCanceled(), "node %d: a false alarm: %v", n.slot, err)
 	}
 }
 

@@ -128,6 +128,7 @@ func (ep *endpoint) newMessage() *message {
 func (ep *endpoint) deliver(m *message, o *operation) {
 	l, h := m.flow.link, m.header
 	if !m.announced() && o.takesWhole(len(m.payload)) && !o.refuses(h) && m.queue != nil && m.queue.unfilled.Empty() {
+		countRecvs(l.ep.trafficOf(l.from), 1, len(m.payload))
 		o.completeWith(h, l.from, m.payload)
 		ep.discard(m)
 		return
