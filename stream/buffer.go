@@ -148,3 +148,11 @@ func (in *inbox) read(p []byte) int {
 	}
 	return n
 }
+
+// drop counts all that has arrived as read.
+func (in *inbox) drop() {
+	for in.len() > 0 {
+		freeChunk(in.pop())
+	}
+	in.consumed, in.skip = in.arrived, 0
+}

@@ -14,7 +14,8 @@ type Conn struct {
 	m      *Mux
 	remote *remote
 	id     connID
-	addr   net.Addr // the remote end, set before the connection is handed out
+
+	local, addr Addr // this end and the remote one, set before the connection is handed out
 
 	reading, writing sync.Mutex // admit one Read and one Write to their waiters
 
@@ -42,13 +43,15 @@ type Conn struct {
 	excused    bool   // the peer wants no more, or the program knows of the failure
 	unreported error  // the loss that Close is to report
 
-	linked    bool // its first frame has ended, so it joined remote.linked
-	accepted  bool
-	awaited   bool // the peer has closed, and waits for confirm
-	muted     bool // it sends no more, except perhaps a reset
-	resetting bool // its reset is unfinished, and closing the channel would cancel it
-	closed    bool // on this side
-	released  bool // by a call of Close
+	linked     bool // its first frame has ended, so it joined remote.linked
+	accepted   bool
+	awaited    bool // the peer has closed, and waits for confirm
+	muted      bool // it sends no more, except perhaps a reset
+	resetting  bool // its reset is unfinished, and closing the channel would cancel it
+	closed     bool // on this side
+	deaf       bool // after CloseRead
+	turnedAway bool // its reset says that the address was given up
+	released   bool // by a call of Close
 }
 
 func (m *Mux) newConn(r *remote, id connID) *Conn {
@@ -59,13 +62,13 @@ func (m *Mux) newConn(r *remote, id connID) *Conn {
 	return c
 }
 
-// LocalAddr returns the endpoint's address, which is an [Addr].
-func (c *Conn) LocalAddr() net.Addr { return c.m.addr }
+// LocalAddr returns this end's address, which is an [Addr].
+func (c *Conn) LocalAddr() net.Addr { return c.local }
 
 // RemoteAddr returns the peer's address, which is an [Addr].
 func (c *Conn) RemoteAddr() net.Addr { return c.addr }
 
-func (c *Conn) error(op string, err error) error { return opError(op, c.m.addr, c.addr, err) }
+func (c *Conn) error(op string, err error) error { return opError(op, c.local, c.addr, err) }
 
 // Read implements [net.Conn]. Bytes that arrived before the peer was lost come
 // ahead of the error.
@@ -85,7 +88,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 			return 0, c.error("read", os.ErrDeadlineExceeded)
 		case c.in.len() > 0:
 			return c.take(p), nil
-		case c.in.atEOF():
+		case c.in.atEOF() || c.deaf:
 			return 0, io.EOF
 		case c.readErr != nil:
 			return 0, c.failure("read", c.readErr)
@@ -96,18 +99,39 @@ func (c *Conn) Read(p []byte) (int, error) {
 
 // take fills p from the inbox, and gives the peer credit for it.
 func (c *Conn) take(p []byte) (n int) {
-	window := uint64(c.m.cfg.Window)
 	for n < len(p) && c.in.len() > 0 {
 		n += c.in.read(p[n:])
-		if !c.in.ended && c.in.limit-c.in.consumed <= window-window/4 {
-			c.in.limit = c.in.consumed + window
-			c.owe(kindCredit)
-		}
+		c.giveCredit()
 		if n < len(p) && c.in.len() > 0 {
 			c.m.letOthersIn()
 		}
 	}
 	return n
+}
+
+func (c *Conn) giveCredit() {
+	if window := uint64(c.m.cfg.Window); !c.in.ended && c.in.limit-c.in.consumed <= window-window/4 {
+		c.in.limit = c.in.consumed + window
+		c.owe(kindCredit)
+	}
+}
+
+// CloseRead ends reading: Read returns [io.EOF], and what the peer writes is dropped.
+func (c *Conn) CloseRead() error {
+	c.m.mu.Lock()
+	defer c.m.unlockAndFlush()
+	if c.closed {
+		return c.error("close", net.ErrClosed)
+	}
+	c.deaf = true
+	c.dropInput()
+	c.reader.wake()
+	return nil
+}
+
+func (c *Conn) dropInput() {
+	c.in.drop()
+	c.giveCredit()
 }
 
 // letOthersIn lets other connections run between the chunks of a long copy.

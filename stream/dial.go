@@ -2,20 +2,28 @@ package stream
 
 import (
 	"context"
+	"errors"
 	"net"
+	"net/netip"
 
 	"github.com/weft-fabric/weft/fabric"
 )
 
 // Dial connects to a host:port, or to the text form of an endpoint's name. The
 // connection is a [*Conn]. ctx bounds the dial, and not the connection. As in
-// package net, an empty host means this one.
+// package net, an empty or unspecified host means this one.
 //
 // A mux with no listener refuses. An endpoint with no mux on the same channel
 // does not answer until it has one.
 func (m *Mux) Dial(ctx context.Context, address string) (net.Conn, error) {
-	if host, port, err := net.SplitHostPort(address); err == nil && host == "" {
-		address = net.JoinHostPort("localhost", port)
+	if host, port, err := net.SplitHostPort(address); err == nil {
+		if ip, _ := netip.ParseAddr(host); host == "" || ip.IsUnspecified() {
+			address = net.JoinHostPort("localhost", port)
+		}
+	}
+	address, err := numericPort(ctx, address)
+	if err != nil {
+		return nil, opError("dial", nil, nil, err)
 	}
 	name, err := fabric.ParseName(address)
 	if err != nil {
@@ -25,6 +33,9 @@ func (m *Mux) Dial(ctx context.Context, address string) (net.Conn, error) {
 		name = name.WithKey(m.cfg.Key)
 	}
 	c, err := m.dial(ctx, name)
+	if errors.Is(err, errGivenUp) && m.detoursLeft > 0 && name.Parts().WellKnown != "" {
+		return m.dialAround(ctx, address)
+	}
 	if err != nil {
 		return nil, opError("dial", nil, Addr{Name: name}, err)
 	}
@@ -45,9 +56,7 @@ func (m *Mux) dial(ctx context.Context, name fabric.Name) (*Conn, error) {
 		return nil, err
 	}
 	r := m.keepInsert(peer)
-	m.lastID++
-	c := m.newConn(r, m.lastID&(dialedBit-1)|dialedBit)
-	c.addr = Addr{Name: name, Peer: peer}
+	c := m.newConn(r, m.nextID())
 	c.owe(kindOpen)
 
 	stop := context.AfterFunc(ctx, func() {
@@ -68,6 +77,7 @@ func (m *Mux) dial(ctx context.Context, name fabric.Name) (*Conn, error) {
 			m.wait(&c.reader)
 		}
 	}
+	c.locate(name)
 	m.users++
 	return c, nil
 }

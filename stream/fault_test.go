@@ -236,7 +236,7 @@ func TestStoppedPeerIsOnlySlow(t *testing.T) {
 	})
 }
 
-// More is written than the endpoint has credit for, so it cannot all leave.
+// More is written than the medium holds, so it cannot all leave.
 func TestCloseGoesOnAfterLinger(t *testing.T) {
 	eachProvider(t, func(t *testing.T, cfg stream.Config) {
 		cfg.Linger, cfg.Window = 50*time.Millisecond, floodSize

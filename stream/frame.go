@@ -21,7 +21,7 @@ type kind uint8
 const (
 	kindOpen   kind = iota + 1 // value: the dialer's window
 	kindAccept                 // value: the listener's window
-	kindReset                  // refuses, aborts, or confirms a close
+	kindReset                  // refuses, aborts, or confirms a close; a refusal's value may be addressGivenUp
 	kindCredit                 // value: the offset up to which the peer may send
 	kindData                   // value: the payload's offset
 	kindFinish                 // value: the stream's length

@@ -17,6 +17,7 @@ func (c *Conn) shut() {
 		return
 	}
 	c.closed, c.in = true, inbox{}
+	c.freePort()
 	for _, w := range []*waiter{&c.reader, &c.writer} {
 		c.m.setDeadline(w, time.Time{})
 		w.wake()

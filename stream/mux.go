@@ -1,10 +1,13 @@
 package stream
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"sync"
 	"syscall"
 
@@ -19,7 +22,14 @@ type Mux struct {
 	ep     fabric.Endpoint
 	av     fabric.AddressVector
 	domain fabric.Domain // set if the mux owns it
-	addr   net.Addr
+	addr   Addr
+	bound  netip.AddrPort // its address, if it listens on only one
+
+	single      bool // it is for one dial
+	ownsPort    bool // so the port is open only while there is, or has not yet been, a listener
+	detoursLeft int  // see successor.go
+	detouring   sync.Mutex
+	detour      *Mux // guarded by detouring, which is taken before mu
 
 	// mu guards the rest, and all of the listener and the connections. It is
 	// held across posts, and never across progress.
@@ -28,6 +38,8 @@ type Mux struct {
 	remotes  map[fabric.Peer]*remote
 	conns    int // in all remotes
 	listener *listener
+	givenUp  bool                     // its address
+	dialers  map[netip.AddrPort]*Conn // accepted connections, by their remote address
 	lastID   connID
 	users    int   // the opener, the listener, and connections that were handed out
 	closed   bool  // Close has begun
@@ -52,9 +64,25 @@ type Mux struct {
 	closer   waiter
 }
 
-// linkWindow is the credit of an endpoint that a mux opens. With the default, a connection
-// could have only half of its own window on the way.
-const linkWindow = 1 << 20
+// An endpoint gives credit back by halves, and all connections to a peer share it. So that of an
+// endpoint that a mux opens is linkWindows times the connections' window: for half as many of them, the
+// whole of it can be on the way.
+const (
+	linkWindows = 32
+	linkBuffer  = 1 << 20 // the least credit, and all that shared memory can use
+)
+
+func endpointConfig(address string, cfg Config, caps fabric.Caps) fabric.EndpointConfig {
+	ec := fabric.EndpointConfig{Listen: address, DialOnly: cfg.DialOnly && caps.Has(fabric.DialOnly)}
+	if address != "" {
+		ec.Key = cfg.Key
+	}
+	ec.Window = min(max(2*cfg.Window, linkBuffer), maxWindow)
+	if caps.Has(fabric.Operations) { // an older provider might set that much memory aside
+		ec.LinkBuffer, ec.Window = linkBuffer, min(max(linkWindows*cfg.Window, linkBuffer), maxWindow)
+	}
+	return ec
+}
 
 // A remote is a peer that has connections, or that was dialed.
 type remote struct {
@@ -86,10 +114,20 @@ func Open(address string, cfg Config) (*Mux, error) {
 	if err != nil {
 		return nil, opError("open", nil, nil, err)
 	}
+	m.ownsPort, m.detoursLeft = m.addr.Name.Parts().WellKnown != "", maxDetours
 	return m, nil
 }
 
 func open(address string, cfg Config) (m *Mux, err error) {
+	if cfg, err = cfg.complete(); err != nil {
+		return nil, err
+	}
+	if cfg.DialOnly && address != "" {
+		return nil, fmt.Errorf("%w: Config.DialOnly takes no address to listen on", fabric.ErrInvalid)
+	}
+	if address, err = numericPort(context.Background(), address); err != nil {
+		return nil, err
+	}
 	infos, err := fabric.Discover(cfg.Hints)
 	if err != nil {
 		return nil, err
@@ -103,10 +141,7 @@ func open(address string, cfg Config) (m *Mux, err error) {
 			err = errors.Join(err, domain.Close())
 		}
 	}()
-	ec := fabric.EndpointConfig{Listen: address, Window: linkWindow}
-	if address != "" {
-		ec.Key = cfg.Key
-	}
+	ec := endpointConfig(address, cfg, infos[0].Caps)
 	if ec.CQ, err = domain.OpenCQ(fabric.CQConfig{}); err != nil {
 		return nil, err
 	}
@@ -117,10 +152,16 @@ func open(address string, cfg Config) (m *Mux, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if m, err = NewMux(ep, ec.Addresses, cfg); err == nil {
-		m.domain = domain
+	if m, err = NewMux(ep, ec.Addresses, cfg); err != nil {
+		return nil, err
 	}
-	return m, err
+	m.domain = domain
+	if at, err := netip.ParseAddrPort(address); err == nil && !at.Addr().IsUnspecified() {
+		if own, _ := netip.ParseAddrPort(m.addr.String()); own.Addr() == at.Addr() {
+			m.bound = own
+		}
+	}
+	return m, nil
 }
 
 // NewMux opens a mux on the caller's endpoint, whose address vector is av. The
@@ -138,6 +179,7 @@ func NewMux(ep fabric.Endpoint, av fabric.AddressVector, cfg Config) (*Mux, erro
 		cfg: cfg, ep: ep, av: av, addr: Addr{Name: ep.Name()}, users: 1,
 		lastID:  connID(rand.Uint64()), // unlike those of an earlier mux at this address
 		remotes: map[fabric.Peer]*remote{},
+		dialers: map[netip.AddrPort]*Conn{},
 		losses:  map[uint64][]*Conn{},
 	}
 	m.mu.Lock()
@@ -175,11 +217,15 @@ func (m *Mux) Close() error {
 	}
 	m.closed = true
 	m.stopListening()
+	m.giveUpAddress()
 	for _, r := range m.remotes {
 		for _, c := range r.conns {
 			c.shut()
 		}
 	}
+	m.mu.Unlock()
+	detourClosed := m.closeDetour()
+	m.mu.Lock()
 	var err error
 	if !m.linger(&m.closer, m.cfg.Linger, func() bool { return m.conns == 0 }) {
 		err = opError("close", nil, m.addr, errLinger)
@@ -200,7 +246,7 @@ func (m *Mux) Close() error {
 			err = opError("close", nil, m.addr, failure)
 		}
 	}
-	return err
+	return cmp.Or(err, <-detourClosed)
 }
 
 func (m *Mux) busyPeers() (peers []fabric.Peer) {

@@ -91,6 +91,8 @@ func (c *Conn) receive(f frame, chunk []byte) (kept bool, err error) {
 		c.excuse()
 		if c.accepted {
 			c.fail(syscall.ECONNRESET)
+		} else if f.value == addressGivenUp {
+			c.fail(errGivenUp)
 		} else {
 			c.fail(errRefused)
 		}
@@ -101,6 +103,9 @@ func (c *Conn) receive(f frame, chunk []byte) (kept bool, err error) {
 	case kindData:
 		if !c.closed {
 			kept, err = c.in.put(f.value, chunk)
+		}
+		if c.deaf && !c.closed {
+			c.dropInput()
 		}
 		if c.awaited && err == nil {
 			c.confirm()

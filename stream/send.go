@@ -93,6 +93,8 @@ func (c *Conn) next() (f frame, ok bool) {
 	switch {
 	case f.kind == kindOpen, f.kind == kindAccept, f.kind == kindCredit:
 		f.value = c.in.limit
+	case f.kind == kindReset && c.turnedAway:
+		f.value = addressGivenUp
 	case f.kind != kindReset && c.out.len() > 0:
 		f.kind = kindData
 	case f.kind.ends() && c.leaving > 0:

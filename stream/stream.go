@@ -40,6 +40,8 @@ type Config struct {
 	// Key admits only dialers with the same key to a host:port that this side
 	// listens on, and is presented when this side dials one.
 	Key string
+	// DialOnly has [Open] open no port. It takes an empty address, and the mux cannot listen.
+	DialOnly bool
 	// Channel is the number of the endpoint's channel that carries the streams.
 	// Both sides must agree. Default 512.
 	Channel int
@@ -69,23 +71,26 @@ func (c Config) complete() (Config, error) {
 }
 
 // Listen listens on an address as [Open] takes it. Its connections are of type
-// [*Conn], and outlive the listener.
+// [*Conn], and outlive the listener, whose Close frees the address.
 func Listen(address string, cfg Config) (net.Listener, error) {
 	m, err := open(address, cfg)
 	if err != nil {
 		return nil, opError("listen", nil, nil, err)
 	}
 	defer m.release()
+	m.ownsPort = true // even an ephemeral one, since nobody can listen again
 	return m.Listen()
 }
 
-// Dial connects to an address as [Mux.Dial] takes it, from a new endpoint. For
-// many connections, a [Mux] is cheaper.
+// Dial connects to an address as [Mux.Dial] takes it, from a new endpoint that opens no
+// port. For many connections, a [Mux] is cheaper.
 func Dial(ctx context.Context, address string, cfg Config) (net.Conn, error) {
+	cfg.DialOnly = true
 	m, err := open("", cfg)
 	if err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}
+	m.single = true
 	conn, err := m.Dial(ctx, address)
 	if err != nil && ctx.Err() != nil {
 		go m.release() // closing may linger over a peer that does not answer
@@ -93,28 +98,4 @@ func Dial(ctx context.Context, address string, cfg Config) (net.Conn, error) {
 		m.release()
 	}
 	return conn, err
-}
-
-// An Addr is one end of a connection, as a [net.Addr].
-type Addr struct {
-	// Name is the endpoint's name. It is zero for a dialer that this side has
-	// not inserted.
-	Name fabric.Name
-	// Peer is the handle of a remote end.
-	Peer fabric.Peer
-}
-
-const network = "weft"
-
-// Network returns "weft".
-func (Addr) Network() string { return network }
-
-// String returns the host:port of a well-known address, and otherwise a
-// description. It holds no secret: to dial an ephemeral name, use the text from
-// [fabric.Name.MarshalText].
-func (a Addr) String() string {
-	if a.Name.IsZero() {
-		return a.Peer.String()
-	}
-	return a.Name.String()
 }
