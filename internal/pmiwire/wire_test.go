@@ -54,7 +54,7 @@ func FuzzBatch(f *testing.F) {
 		if _, taken := want[key]; !taken {
 			want[key] = value
 		}
-		require.NoError(t, Batch(before).Append(key, value).AddTo(got))
+		require.NoError(t, Batch(bytes.Clone(before)).Append(key, value).AddTo(got))
 		require.True(t, maps.EqualFunc(want, got, bytes.Equal))
 	})
 }
