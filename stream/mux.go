@@ -204,6 +204,9 @@ func NewMux(ep fabric.Endpoint, av fabric.AddressVector, cfg Config) (*Mux, erro
 // Addr returns the endpoint's address, which is an [Addr].
 func (m *Mux) Addr() net.Addr { return m.addr }
 
+// Endpoint returns the mux's endpoint, for its counts and its keys. Close the mux, and not that.
+func (m *Mux) Endpoint() fabric.Endpoint { return m.ep }
+
 // Close closes the listener and the connections, and the endpoint if it came
 // from [Open]. It first waits for written bytes to arrive, and returns an error
 // if they have not within the linger time. It then breaks the links to the peers
