@@ -12,10 +12,23 @@ import (
 // each zero field from the environment variable named beside it, and a field
 // that is still zero takes its default.
 type DomainConfig struct {
-	// Interface lists the network interfaces, IP addresses or RDMA devices to
-	// use, with commas between them. By default the provider picks those that
-	// other hosts can reach. WEFT_INTERFACE.
+	// Transports limits a provider that has several, such as auto, to some of shm, verbs
+	// and sockets: "shm,sockets", or "^verbs" for all but one. WEFT_TRANSPORTS.
+	Transports string
+	// Interface lists what to listen on and to send by, with commas between: network
+	// interfaces (eth0), RDMA devices and their ports (mlx5_0:1), patterns of those (ib*),
+	// IP addresses and subnets (10.1.0.0/16), and then exclusions (^docker0). By
+	// default the provider offers all that other hosts may reach. WEFT_INTERFACE.
 	Interface string
+	// PortRange, such as "7000-7099", has the ports for endpoints that have none of their
+	// own: those with an ephemeral name, or port 0 in Listen. WEFT_PORT_RANGE.
+	PortRange string
+	// Advertise lists up to four of host or host:port at which others reach this host, for when
+	// those are translated. They come first in a name. WEFT_ADVERTISE.
+	Advertise string
+	// SharedDir is a folder that containers of one host have in common, under any path.
+	// They then reach each other by shared memory. WEFT_SHARED_DIR.
+	SharedDir string
 	// Logger gets the log. The default is silence. WEFT_LOG names a level, for
 	// a log on standard error.
 	Logger *slog.Logger
@@ -31,6 +44,11 @@ type DomainConfig struct {
 	// Linger bounds the time that closing an endpoint spends on delivering.
 	// Default 5 s. WEFT_LINGER.
 	Linger time.Duration
+	// EagerLimit is the default of [EndpointConfig.EagerLimit]. It also raises that of
+	// the Window, as far as it needs. WEFT_EAGER_LIMIT.
+	EagerLimit int
+	// Spin is the default of [CQConfig.Spin]. WEFT_WAIT is such a time, "sleep" or "spin".
+	Spin time.Duration
 	// UnexpectedBytes caps each endpoint's memory for messages that no receive
 	// awaits, beyond one [EndpointConfig.Window] for each peer and channel.
 	// Default 64 MiB. WEFT_UNEXPECTED_BYTES.
@@ -95,9 +113,12 @@ func (p Peer) String() string {
 // An admitted sender that is not in the vector gets a handle too, which can be
 // answered. A later Insert of its name adopts that handle. Otherwise it goes
 // stale once its link is down and none of its messages is queued.
+//
+// An Insert of an address that the sender does not know as its own, such as a translated
+// one, gives a new handle. The sender's link and messages pass to that when it is first used.
 type AddressVector interface {
 	// Insert adds a name. It makes no link, but looks up the host of a
-	// well-known address. Inserts are counted: the same name gives the same
+	// well-known address, as a dial that fails does again. Inserts are counted: the same name gives the same
 	// handle, which lasts until it has been removed as often.
 	Insert(Name) (Peer, error)
 	// InsertAll inserts all the names or, on an error, none.

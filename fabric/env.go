@@ -6,6 +6,8 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync"
+	"time"
 
 	"github.com/weft-fabric/weft/internal/env"
 	"github.com/weft-fabric/weft/internal/units"
@@ -20,9 +22,17 @@ func providerFilter(hint string) (filter, origin string) {
 }
 
 func (c *DomainConfig) fillFromEnvironment() error {
-	c.Interface = strings.TrimSpace(c.Interface)
+	for _, field := range []*string{&c.Transports, &c.Interface, &c.PortRange, &c.Advertise} {
+		*field = strings.TrimSpace(*field)
+	}
 	err := errors.Join(
 		env.Fill(&c.Interface, env.Interface, "", env.ParseText),
+		env.Fill(&c.Transports, env.Transports, "", env.ParseText),
+		env.Fill(&c.PortRange, env.PortRange, "", env.ParseText),
+		env.Fill(&c.Advertise, env.Advertise, "", env.ParseText),
+		env.Fill(&c.SharedDir, env.SharedDir, "", env.ParseText),
+		env.Fill(&c.EagerLimit, env.EagerLimit, "a size such as 16K", parseEagerLimit),
+		env.Fill(&c.Spin, env.Wait, "sleep, spin, or the time to spin before a sleep, such as 50us", parseWait),
 		env.Fill(&c.Logger, env.Log, "debug, info, warn, error or off", parseLogger),
 		env.Fill(&c.PeerTimeout, env.PeerTimeout, "a time such as 30s", env.ParseDuration),
 		env.Fill(&c.ConnectTimeout, env.ConnectTimeout, "a time such as 10s", env.ParseDuration),
@@ -32,10 +42,49 @@ func (c *DomainConfig) fillFromEnvironment() error {
 		env.Fill(&c.CacheBytes, env.CacheBytes, "a size above 0, such as 1G", parseSize),
 		env.Fill(&c.Encrypt, env.Encrypt, "on or off", parseSwitch),
 	)
+	warnOfTypos(c.Logger)
 	if err != nil {
 		return invalid("%v", err)
 	}
 	return nil
+}
+
+// warned has the names of the unknown variables that this process has told of.
+var warned sync.Map
+
+// warnOfTypos writes to standard error if there is no log, since the variable that was to
+// turn that on may be the one.
+func warnOfTypos(log *slog.Logger) {
+	if log == nil && strings.EqualFold(env.Log.Text(), "off") {
+		return
+	}
+	if log == nil {
+		log = slog.New(slog.NewTextHandler(os.Stderr, nil))
+	}
+	for _, typo := range env.Typos() {
+		advice := "weft info lists those that there are"
+		if typo.Nearest != "" {
+			advice = "did you mean " + string(typo.Nearest) + "?"
+		}
+		if _, again := warned.LoadOrStore(typo.Name, true); !again {
+			log.Warn("weft ignores an unknown variable", "variable", typo.Name, "advice", advice)
+		}
+	}
+}
+
+func parseEagerLimit(s string) (int, bool) {
+	n, err := units.ParseSize(s)
+	return max(n, 1), err == nil // since 0 would mean the default
+}
+
+func parseWait(s string) (time.Duration, bool) {
+	switch strings.ToLower(s) {
+	case "sleep", "0", "0s":
+		return -1, true
+	case "spin":
+		return 24 * time.Hour, true
+	}
+	return env.ParseDuration(s)
 }
 
 func parseLogger(s string) (*slog.Logger, bool) {

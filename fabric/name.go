@@ -34,8 +34,8 @@ type NameParts struct {
 type Address struct {
 	Transport string // such as "sockets"
 	Addr      string // in the transport's own form
-	// Local marks an address for peers on the same host. They use no other of
-	// that transport, and no other peer uses it.
+	// Local marks an address for peers on the same host. They try it before
+	// the others of that transport, and no other peer uses it.
 	Local bool
 }
 

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/weft-fabric/weft/internal/env"
 )
 
 // A Provider implements the fabric over one or more media.
@@ -138,10 +140,16 @@ func Discover(h Hints) ([]Info, error) {
 	}
 	misspelt := len(failure.Rejections) > 0
 
+	// Or else the provider of a transport that is ruled out would stand in for one that is unavailable.
+	// If the list is wrong, the providers say so.
+	leftOut, _ := env.LeftOut(h.Config.Transports)
+
 	var infos []Info
 	for i, p := range all {
 		if len(wanted) > 0 && !slices.Contains(wanted, known[i]) {
 			failure.Rejections = append(failure.Rejections, Rejection{p.Name(), fmt.Errorf("left out by %s %q", origin, filter)})
+		} else if len(wanted) == 0 && slices.Contains(leftOut, known[i]) {
+			failure.Rejections = append(failure.Rejections, Rejection{p.Name(), fmt.Errorf("left out by the transports %q", h.Config.Transports)})
 		} else if info, err := offer(p, h); err != nil {
 			failure.Rejections = append(failure.Rejections, Rejection{p.Name(), err})
 		} else {

@@ -30,6 +30,18 @@ func TestDiscoverOrdersAndFilters(t *testing.T) {
 	require.Equal(t, []string{"auto"}, names(must(fabric.Discover(fabric.Hints{Provider: "Auto"}))))
 }
 
+func TestTransportsLimitDiscovery(t *testing.T) {
+	t.Setenv("WEFT_PROVIDER", "")
+	t.Setenv("WEFT_TRANSPORTS", "shm")
+	infos := must(fabric.Discover(fabric.Hints{}))
+	require.Equal(t, []string{"auto", "shm"}, names(infos))
+	require.False(t, infos[0].Caps.Has(fabric.OtherHosts))
+	require.Equal(t, []string{"sockets"}, names(must(fabric.Discover(fabric.Hints{Provider: "sockets"}))))
+	t.Setenv("WEFT_TRANSPORTS", "^shm,^verbs,^sockets")
+	_, err := fabric.Discover(fabric.Hints{})
+	require.ErrorContains(t, err, "WEFT_TRANSPORTS")
+}
+
 func TestDiscoveryErrorsSayWhy(t *testing.T) {
 	for want, hints := range map[string]fabric.Hints{
 		"sokets: the request names an unknown provider": {Provider: "shm,sokets"},
@@ -61,10 +73,13 @@ func TestEnvironment(t *testing.T) {
 	t.Setenv("WEFT_UNEXPECTED_BYTES", "8 MiB")
 	t.Setenv("WEFT_CACHE_ENTRIES", "0")
 	t.Setenv("WEFT_LOG", "Warn")
+	t.Setenv("WEFT_EAGER_LIMIT", "4k")
+	t.Setenv("WEFT_WAIT", "Sleep")
 	got := must(fabric.Query(sockets.Provider(), fabric.Hints{Config: fabric.DomainConfig{Linger: time.Minute}})).Config
 	require.NotNil(t, got.Logger)
 	require.Equal(t, fabric.DomainConfig{
 		Logger: got.Logger, PeerTimeout: 2 * time.Second, Linger: time.Minute, UnexpectedBytes: 8 << 20, CacheEntries: -1,
+		EagerLimit: 4 << 10, Spin: -1,
 	}, got)
 }
 

@@ -6,19 +6,20 @@ import (
 	"flag"
 	"fmt"
 	"math"
-	"os"
 	"slices"
 	"strings"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/env"
 	"github.com/weft-fabric/weft/internal/units"
 )
 
 var infoCommand = command{
 	name:    "info",
-	summary: "list the providers, and say why any is unavailable",
+	summary: "list the providers and the variables, and say why a provider is unavailable",
 	about: `Lists the providers, best first, with their devices, capabilities and limits.
-One that is unavailable says why, and what to do. Exits 1 if none is available.`,
+One that is unavailable says why, and what to do. Exits 1 if none is available.
+Then it lists every WEFT_ variable and its value; with --json, only for --variables.`,
 	define: func(flags *flag.FlagSet) func([]string) error {
 		var hints fabric.Hints
 		providerFlag(flags, &hints, "all")
@@ -31,7 +32,18 @@ One that is unavailable says why, and what to do. Exits 1 if none is available.`
 			return err
 		})
 		asJSON := jsonFlag(flags)
-		return func([]string) error { return showProviders(hints, *asJSON) }
+		variables := flags.Bool("variables", false, "list only the WEFT_ variables and their values")
+		return func([]string) error {
+			if *variables {
+				_, err := fabric.Discover(hints) // which finds the wrong values and the unknown names
+				return errors.Join(showVariables(*asJSON), err)
+			}
+			err := showProviders(hints, *asJSON)
+			if *asJSON { // whose readers expect a provider on each line
+				return err
+			}
+			return errors.Join(err, showVariables(false))
+		}
 	},
 }
 
@@ -86,7 +98,7 @@ func showProviders(hints fabric.Hints, asJSON bool) error {
 		rows = append(rows, describe(info))
 	}
 	// Discover passes over the unavailable in silence, if it finds any other.
-	wanted := words(cmp.Or(hints.Provider, os.Getenv("WEFT_PROVIDER")))
+	wanted := words(cmp.Or(hints.Provider, env.Provider.Text()))
 	for _, p := range fabric.Providers() {
 		listed := slices.ContainsFunc(rows, func(r providerRow) bool { return r.Provider == p.Name() })
 		if listed || len(wanted) > 0 && !slices.Contains(wanted, p.Name()) {

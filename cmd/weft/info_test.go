@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/env"
 )
 
 func TestInfo(t *testing.T) {
@@ -25,6 +26,30 @@ func TestInfo(t *testing.T) {
 	assert.Contains(t, rows[0]["limits"], "inject_size")
 	assert.NotEmpty(t, rows[0]["devices"])
 	assert.Contains(t, succeed(t, weft(t, "info")), "sockets: available\n")
+}
+
+func TestInfoListsVariables(t *testing.T) {
+	const secret = "open-sesame"
+	run := func(args ...string) (stdout, stderr string) {
+		e := finish(t, weft(t, append([]string{"WEFT_JOB_KEY=" + secret, "WEFT_JOBKEY=" + secret, "WEFT_LINGER=7s"}, args...)...))
+		require.Zero(t, e.status, e.stderr)
+		assert.NotContains(t, e.stdout+e.stderr, secret)
+		return e.stdout, e.stderr
+	}
+	text, warnings := run("info")
+	assert.Regexp(t, `WEFT_LINGER +"7s"`, text)
+	assert.Regexp(t, `WEFT_PEER_TIMEOUT +not set: 30s`, text)
+	assert.Regexp(t, `^.*WEFT_JOBKEY.*did you mean WEFT_JOB_KEY\?"\n$`, warnings)
+
+	lines, warnings := run("WEFT_LOG=off", "info", "--variables", "--json")
+	assert.Empty(t, warnings)
+	rows := objects(t, lines)
+	require.Len(t, rows, len(env.Known))
+	for i, e := range env.Known {
+		assert.Contains(t, text, e.Name)
+		assert.EqualValues(t, e.Name, rows[i]["variable"])
+		assert.Equal(t, e.Name == env.Linger, rows[i]["value"] == "7s")
+	}
 }
 
 func TestInfoKnowsEveryCapability(t *testing.T) {

@@ -8,13 +8,19 @@ import (
 	"time"
 )
 
-// A Variable is the name of one.
+// A Variable is the name of one. Each is also in [Known].
 type Variable string
 
 // Those of package fabric.
 const (
 	Provider        Variable = "WEFT_PROVIDER"
+	Transports      Variable = "WEFT_TRANSPORTS"
 	Interface       Variable = "WEFT_INTERFACE"
+	PortRange       Variable = "WEFT_PORT_RANGE"
+	Advertise       Variable = "WEFT_ADVERTISE"
+	SharedDir       Variable = "WEFT_SHARED_DIR"
+	EagerLimit      Variable = "WEFT_EAGER_LIMIT"
+	Wait            Variable = "WEFT_WAIT"
 	Log             Variable = "WEFT_LOG"
 	PeerTimeout     Variable = "WEFT_PEER_TIMEOUT"
 	ConnectTimeout  Variable = "WEFT_CONNECT_TIMEOUT"

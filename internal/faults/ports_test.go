@@ -37,3 +37,30 @@ func TestDialOnlyOpensNoPort(t *testing.T) {
 		require.ErrorIs(t, err, fabric.ErrInvalid)
 	})
 }
+
+func TestPortRange(t *testing.T) {
+	t.Parallel()
+	eachProvider(t, func(t *testing.T, p fabric.Provider) {
+		if !testenv.Isolate(t) {
+			return
+		}
+		cfgs := []testenv.NodeConfig{listening(":0"), listening(":0"), listening(":0")}
+		if p.Name() != "shm" { // whose ephemeral names have no port
+			cfgs[1], cfgs[2] = testenv.NodeConfig{}, choosing("lo")
+		}
+		var ports []string
+		for i := range cfgs {
+			cfgs[i].Domain.PortRange = "7000-7002"
+			name := testenv.Open(t, p, cfgs[i]).Name().String()
+			ports = append(ports, name[len(name)-5:])
+		}
+		require.ElementsMatch(t, []string{":7000", ":7001", ":7002"}, ports)
+		for _, cfg := range cfgs {
+			_, err := testenv.TryOpen(t, p, cfg)
+			require.ErrorIs(t, err, unix.EADDRINUSE)
+			require.ErrorContains(t, err, "WEFT_PORT_RANGE")
+		}
+		cfgs[0].Endpoint.Listen = ":8000"
+		require.Equal(t, "127.0.0.1:8000", testenv.Open(t, p, cfgs[0]).Name().String())
+	})
+}

@@ -1,5 +1,6 @@
 // Package netif ranks this host's network addresses by how likely other hosts
-// are to reach them.
+// are to reach them, chooses among them as the setting Interface says, and finds the
+// way out by those.
 package netif
 
 import (
@@ -15,7 +16,9 @@ import (
 // An Addr is one address of an interface that is up.
 type Addr struct {
 	IP        netip.Addr
+	Subnet    netip.Prefix
 	Interface string
+	Index     int // of the interface
 	rank      int
 }
 
@@ -23,11 +26,16 @@ const (
 	rankDefaultRoute = iota
 	rankOrdinary
 	rankNoCarrier // yet: the kernel reports one up to a second late
-	rankBridge    // for containers or guests: every host has the same one
+	rankHeld      // by the loopback interface, for routers to find
+	rankBridge    // for containers or guests, perhaps
+	rankStock     // such a bridge with the address that it has on every host
 	rankLoopback
 )
 
 var bridges = []string{"docker", "br-", "virbr", "cni", "podman", "lxcbr", "lxdbr", "incusbr", "vboxnet"}
+
+// stock are the default addresses of Docker, libvirt, Podman, LXC and VirtualBox.
+var stock = []string{"172.17.0.1", "192.168.122.1", "10.88.0.1", "10.0.3.1", "192.168.56.1"}
 
 // All returns the addresses, best first. Link-local IPv6 is left out, since it
 // means nothing without the peer's name for the link.
@@ -45,7 +53,7 @@ func All() ([]Addr, error) {
 		rank := rankOrdinary
 		switch {
 		case in.Flags&net.FlagLoopback != 0:
-			rank = rankLoopback
+			rank = rankHeld
 		case slices.Contains(routed, in.Name):
 			rank = rankDefaultRoute
 		case slices.ContainsFunc(bridges, func(b string) bool { return strings.HasPrefix(in.Name, b) }):
@@ -56,12 +64,23 @@ func All() ([]Addr, error) {
 		addrs, _ := in.Addrs() // an interface that has just gone has none
 		for _, a := range addrs {
 			if prefix, err := netip.ParsePrefix(a.String()); err == nil && (prefix.Addr().Is4() || !prefix.Addr().IsLinkLocalUnicast()) {
-				all = append(all, Addr{prefix.Addr(), in.Name, rank})
+				all = append(all, Addr{prefix.Addr(), prefix.Masked(), in.Name, in.Index, rankOf(prefix.Addr(), rank)})
 			}
 		}
 	}
 	slices.SortStableFunc(all, func(a, b Addr) int { return cmp.Or(a.rank-b.rank, a.IP.BitLen()-b.IP.BitLen()) })
 	return all, nil
+}
+
+// rankOf ranks an address of an interface that has the given rank.
+func rankOf(ip netip.Addr, rank int) int {
+	switch {
+	case ip.IsLoopback() || rank == rankHeld && ip.IsLinkLocalUnicast():
+		return rankLoopback
+	case rank == rankBridge && slices.Contains(stock, ip.String()):
+		return rankStock
+	}
+	return rank
 }
 
 // defaultRoutes names the interfaces that have an IPv4 default route.
@@ -76,48 +95,26 @@ func defaultRoutes() []string {
 	return names
 }
 
-// Reachable returns those of all that are worth telling to other hosts: a
-// bridge only if there is nothing else.
+// Reachable returns those of all that other hosts may be able to route to: one
+// that every host has only if there is nothing else.
 func Reachable(all []Addr) []Addr {
-	worst := rankNoCarrier
-	if len(all) > 0 && all[0].rank == rankBridge {
-		worst = rankBridge
+	worst := rankBridge
+	if len(all) > 0 && all[0].rank == rankStock {
+		worst = rankStock
 	}
 	return slices.DeleteFunc(slices.Clone(all), func(a Addr) bool { return a.rank > worst })
 }
 
-// Select returns the addresses that a list of interface names and IP addresses
-// stands for, in the order of the list, and the items that stand for none. An
-// RDMA device stands for its interfaces.
-func Select(all []Addr, list string) (chosen []Addr, unknown []string) {
-	for _, item := range strings.Fields(strings.ReplaceAll(list, ",", " ")) {
-		ip, _ := netip.ParseAddr(strings.Trim(item, "[]"))
-		names, found := append(rdmaInterfaces(item), item), false
-		for _, a := range all {
-			if a.IP == ip.Unmap() || slices.Contains(names, a.Interface) {
-				if found = true; !slices.Contains(chosen, a) {
-					chosen = append(chosen, a)
-				}
-			}
-		}
-		if !found {
-			unknown = append(unknown, item)
-		}
+// Spread keeps at most limit of the addresses, in their order. The interfaces take
+// turns, so that one with many does not crowd the others out.
+func Spread(addrs []Addr, limit int) []Addr {
+	turns, seen := map[Addr]int{}, map[string]int{}
+	for _, a := range addrs {
+		turns[a] = seen[a.Interface]
+		seen[a.Interface]++
 	}
-	return chosen, unknown
-}
-
-func rdmaInterfaces(device string) []string {
-	dir := "/sys/class/infiniband/" + device
-	var names []string
-	if parent, err := os.ReadFile(dir + "/parent"); err == nil { // a software device
-		names = append(names, strings.TrimSpace(string(parent)))
-	}
-	entries, _ := os.ReadDir(dir + "/device/net")
-	for _, e := range entries {
-		names = append(names, e.Name())
-	}
-	return names
+	kept := slices.SortedStableFunc(slices.Values(addrs), func(a, b Addr) int { return turns[a] - turns[b] })[:min(limit, len(addrs))]
+	return slices.DeleteFunc(slices.Clone(addrs), func(a Addr) bool { return !slices.Contains(kept, a) })
 }
 
 // Owner returns the interface that has ip, or "" if this host does not.

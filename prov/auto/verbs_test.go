@@ -5,8 +5,10 @@ package auto_test
 import (
 	"bytes"
 	"context"
+	"net"
 	"os"
 	"os/exec"
+	"slices"
 	"testing"
 	"time"
 
@@ -96,4 +98,36 @@ func TestVerbsWhereSharedMemoryFails(t *testing.T) {
 	require.Contains(t, info.Reason, "memfd_create")
 	require.Contains(t, info.Detail, "GID")
 	require.EqualValues(t, 1, stats.Transport["verbs.writes"])
+}
+
+func TestRoutesOverVerbs(t *testing.T) {
+	needRDMA(t)
+	info, err := fabric.Query(verbs.Provider(), fabric.Hints{})
+	require.NoError(t, err)
+	device := info.Devices[0]
+	for _, choice := range []string{device.Name + ":1", device.Name[:2] + "*", device.Addresses[0] + "/32", "^lo"} {
+		infos, err := fabric.Discover(fabric.Hints{Config: fabric.DomainConfig{Interface: choice}})
+		require.NoError(t, err, choice)
+		require.Equal(t, []string{"auto", "verbs"}, []string{infos[0].Provider, infos[1].Provider}, choice)
+	}
+	_, err = fabric.Discover(fabric.Hints{Config: fabric.DomainConfig{Interface: device.Name + ":99"}})
+	require.ErrorContains(t, err, "WEFT_INTERFACE")
+
+	cfg := fabric.DomainConfig{Interface: device.Name + ":1", Transports: "^shm", PortRange: "7300-7309", ConnectTimeout: time.Minute}
+	server := testenv.Open(t, auto.Provider(), testenv.NodeConfig{Domain: cfg})
+	server.ServeEcho()
+	require.Regexp(t, `^verbs/\S+:730\d .*sockets/\S+:730\d`, server.Name().String())
+	client := testenv.Open(t, auto.Provider(), testenv.NodeConfig{Domain: cfg, Endpoint: fabric.EndpointConfig{DialOnly: true}})
+	peer := client.Insert(server.Name())
+	client.Ping(peer, 8, 100_000)
+	require.Equal(t, "verbs", client.Link(peer).Path)
+
+	parts := server.Name().Parts()
+	parts.Addresses = slices.DeleteFunc(parts.Addresses, func(a fabric.Address) bool { return a.Transport == "verbs" })
+	parts.Addresses = append(parts.Addresses, fabric.Address{Transport: "verbs", Addr: net.JoinHostPort(device.Addresses[0], "7310")})
+	name, err := parts.Name()
+	require.NoError(t, err)
+	other := testenv.Open(t, auto.Provider(), testenv.NodeConfig{Domain: cfg})
+	other.Ping(other.Insert(name), 8)
+	require.EqualValues(t, 1, other.Stats().Fallbacks)
 }

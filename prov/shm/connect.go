@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -18,7 +20,7 @@ import (
 )
 
 // Ports listen in the abstract namespace of Unix sockets, which leaves no file
-// behind and, like "this host", ends at the network namespace.
+// behind and, like "this host", ends at the network namespace. See folder.go for the way past that.
 
 const (
 	idLength  = 13 // characters of 5 random bits
@@ -46,7 +48,7 @@ func checkLocal(ip netip.Addr) error {
 	}
 	all, err := netif.All()
 	if err == nil && netif.Owner(all, ip) == "" {
-		err = fmt.Errorf("%v is not this host, and shared memory reaches no other", ip)
+		err = fmt.Errorf("%w: %v is not this host, and shared memory reaches no other", engine.ErrOutOfReach, ip)
 	}
 	return err
 }
@@ -59,17 +61,27 @@ func (p *port) listen() error {
 	if !at.IsValid() {
 		id := rand.Text()[:idLength]
 		p.addresses = []fabric.Address{{Addr: id, Local: true}}
-		return p.listenAs(id)
+		err := p.listenAt(socketName(id))
+		if err == nil && p.listenInFolder(id) {
+			p.addresses = append(p.addresses, fabric.Address{Addr: inFolder + id})
+		}
+		return err
+	}
+	listen := func(number uint16) error {
+		at = netip.AddrPortFrom(at.Addr(), number)
+		return p.listenAt(socketName(wellKnownID(at)))
 	}
 	err := checkLocal(at.Addr())
-	if err == nil && at.Port() != 0 {
-		err = p.listenAs(wellKnownID(at))
-	} else if err == nil {
-		err = unix.EADDRINUSE
-		for try := 0; try < portTries && errors.Is(err, unix.EADDRINUSE); try++ {
-			at = netip.AddrPortFrom(at.Addr(), uint16(freePorts+mathrand.N(freePorts)))
-			err = p.listenAs(wellKnownID(at))
-		}
+	if err == nil {
+		err = p.host.TryPorts(func(number uint16) (err error) {
+			for range portTries {
+				err = listen(cmp.Or(number, uint16(freePorts+mathrand.N(freePorts))))
+				if number != 0 || !errors.Is(err, unix.EADDRINUSE) {
+					break
+				}
+			}
+			return err
+		})
 	}
 	if err != nil {
 		return fmt.Errorf("listen on %v: %w", at, err)
@@ -83,17 +95,21 @@ func (p *port) listen() error {
 		}
 	}
 	for _, ip := range ips {
-		p.addresses = append(p.addresses, fabric.Address{Addr: netip.AddrPortFrom(ip, at.Port()).String(), Local: true})
+		addr := netip.AddrPortFrom(ip, at.Port()).String()
+		p.addresses = append(p.addresses, fabric.Address{Addr: addr, Local: true})
+		if !ip.IsLoopback() {
+			p.listenInFolder(addr)
+		}
 	}
 	return nil
 }
 
-func (p *port) listenAs(id string) error {
+func (p *port) listenAt(at *unix.SockaddrUnix) error {
 	fd, err := newSocket()
 	if err != nil {
 		return err
 	}
-	if err := unix.Bind(fd, socketName(id)); err != nil {
+	if err := unix.Bind(fd, at); err != nil {
 		sys.Close(fd)
 		return os.NewSyscallError("bind", err)
 	}
@@ -107,24 +123,39 @@ func (p *port) listenAs(id string) error {
 	})
 }
 
-func (p *port) Dial(t engine.Target, c *engine.Conn) (engine.Link, error) {
-	ids := []string{t.Addr}
+// socketsFor lists where a target may listen.
+func (p *port) socketsFor(t engine.Target) ([]*unix.SockaddrUnix, error) {
+	id, viaFolder := strings.CutPrefix(t.Addr, inFolder)
+	sockets := []*unix.SockaddrUnix{socketName(id)}
 	if t.WellKnown {
 		at, err := netip.ParseAddrPort(t.Addr)
 		if err == nil {
 			err = checkLocal(at.Addr())
 		}
-		if err != nil {
-			return nil, err
+		if viaFolder = errors.Is(err, engine.ErrOutOfReach) && p.folder != nil; !viaFolder {
+			return append(sockets, socketName(wellKnownID(netip.AddrPortFrom(netip.IPv4Unspecified(), at.Port())))), err
 		}
-		ids = append(ids, wellKnownID(netip.AddrPortFrom(netip.IPv4Unspecified(), at.Port())))
+	}
+	switch {
+	case !viaFolder:
+		return sockets, nil
+	case p.folder == nil:
+		return nil, fmt.Errorf("%w: it listens in a shared folder, and this side has none (WEFT_SHARED_DIR)", engine.ErrOutOfReach)
+	}
+	return []*unix.SockaddrUnix{p.folder.socket(id)}, nil
+}
+
+func (p *port) Dial(t engine.Target, c *engine.Conn) (engine.Link, error) {
+	sockets, err := p.socketsFor(t)
+	if err != nil {
+		return nil, err
 	}
 	fd, err := newSocket()
 	if err != nil {
 		return nil, err
 	}
-	for _, id := range ids {
-		if err = unix.Connect(fd, socketName(id)); !errors.Is(err, unix.ECONNREFUSED) {
+	for _, at := range sockets {
+		if err = unix.Connect(fd, at); !errors.Is(err, unix.ECONNREFUSED) {
 			break
 		}
 	}
@@ -132,6 +163,9 @@ func (p *port) Dial(t engine.Target, c *engine.Conn) (engine.Link, error) {
 		sys.Close(fd)
 		if errors.Is(err, unix.EAGAIN) {
 			return nil, engine.ErrBacklog
+		}
+		if errors.Is(err, unix.ENOENT) {
+			return nil, fmt.Errorf("%w: it is not in the shared folder %s, or is on another host", engine.ErrOutOfReach, p.host.Domain.SharedDir)
 		}
 		return nil, os.NewSyscallError("connect", err)
 	}

@@ -30,6 +30,8 @@ type port struct {
 	host      *engine.Host
 	listeners listener.Set
 	addresses []fabric.Address
+	folder    *folder  // or nil
+	files     []string // in that
 	now       func() time.Duration
 	spans     []sys.Span
 	vector    sys.Vector
@@ -39,8 +41,8 @@ type port struct {
 	bells, pulls, pullsDenied uint64
 }
 
-func (device) OpenPort(h *engine.Host) (engine.Port, error) {
-	p := &port{host: h, now: h.Now}
+func (d device) OpenPort(h *engine.Host) (engine.Port, error) {
+	p := &port{host: h, folder: d.folder, now: h.Now}
 	if err := p.listen(); err != nil {
 		return nil, err
 	}
@@ -173,6 +175,7 @@ func (p *port) Report(add func(string, uint64)) {
 }
 
 func (p *port) Close() error {
+	p.leaveFolder()
 	p.listeners.Close()
 	return nil
 }

@@ -28,7 +28,7 @@ const awaitedLimit = 128 << 10
 
 type (
 	transport struct{}
-	device    struct{}
+	device    struct{ folder *folder }
 )
 
 func (transport) Name() string { return "shm" }
@@ -45,6 +45,20 @@ func (transport) Probe(fabric.DomainConfig) (engine.Traits, error) {
 	}, nil
 }
 
-func (transport) Open(fabric.DomainConfig) (engine.Device, error) { return device{}, nil }
+func (transport) Open(cfg fabric.DomainConfig) (engine.Device, error) {
+	if cfg.SharedDir == "" {
+		return device{}, nil
+	}
+	f, err := openFolder(cfg.SharedDir)
+	if err != nil {
+		return nil, fmt.Errorf("SharedDir, or WEFT_SHARED_DIR: %w", err)
+	}
+	return device{f}, nil
+}
 
-func (device) Close() error { return nil }
+func (d device) Close() error {
+	if d.folder == nil {
+		return nil
+	}
+	return d.folder.dir.Close()
+}

@@ -50,7 +50,7 @@ type link struct {
 
 func (l *link) String() string {
 	s := fmt.Sprintf("%v to %v", l.local, l.remote)
-	if name := netif.Owner(l.port.device.all, l.local.Addr()); name != "" {
+	if name := netif.Owner(l.port.device.All, l.local.Addr()); name != "" {
 		s += " on " + name
 	}
 	return s

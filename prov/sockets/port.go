@@ -59,8 +59,16 @@ func (p *port) Dial(t engine.Target, c *engine.Conn) (engine.Link, error) {
 	if err != nil {
 		return nil, err
 	}
+	way, err := p.device.WayTo(to.Addr())
+	if err != nil {
+		return nil, err
+	}
 	fd, err := newSocket(to.Addr())
 	if err != nil {
+		return nil, err
+	}
+	if err := p.leaveBy(fd, way); err != nil {
+		sys.Close(fd)
 		return nil, err
 	}
 	l := p.newLink(fd, to)
@@ -74,9 +82,23 @@ func (p *port) Dial(t engine.Target, c *engine.Conn) (engine.Link, error) {
 	return l, nil
 }
 
+func (p *port) leaveBy(fd int, way netif.Way) error {
+	if !way.From.IsValid() {
+		return nil
+	}
+	if way.Device != "" {
+		if err := bindToDevice(fd, way.Device); err != nil {
+			return err
+		}
+	}
+	// The port is then chosen with the destination in mind, so that it can serve many.
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
+	return os.NewSyscallError("bind", unix.Bind(fd, sockaddr(netip.AddrPortFrom(way.From, 0))))
+}
+
 func (p *port) newLink(fd int, remote netip.AddrPort) *link {
 	l := &link{port: p, fd: fd, remote: remote, ahead: firstRead}
-	l.onThisHost = netif.Owner(p.device.all, remote.Addr()) != ""
+	l.onThisHost = netif.Owner(p.device.All, remote.Addr()) != ""
 	l.watcher = l.ready
 	tune(fd, l.onThisHost, p.host.Domain.PeerTimeout)
 	return l
@@ -84,7 +106,7 @@ func (p *port) newLink(fd int, remote netip.AddrPort) *link {
 
 func (l *link) dialError(err error) error {
 	err = os.NewSyscallError("connect", err)
-	if from := netif.Owner(l.port.device.all, l.local.Addr()); from != "" {
+	if from := netif.Owner(l.port.device.All, l.local.Addr()); from != "" {
 		return &viaError{from, err}
 	}
 	return err

@@ -1,6 +1,7 @@
 package sockets
 
 import (
+	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -16,6 +17,13 @@ func newSocket(ip netip.Addr) (int, error) {
 	}
 	fd, err := unix.Socket(family, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	return fd, os.NewSyscallError("socket", err)
+}
+
+func bindToDevice(fd int, device string) error {
+	if err := unix.BindToDevice(fd, device); err != nil {
+		return fmt.Errorf("bind to interface %s, which the routing tables pass over: %w; before Linux 5.7 that takes CAP_NET_RAW", device, err)
+	}
+	return nil
 }
 
 func sockaddr(a netip.AddrPort) unix.Sockaddr {

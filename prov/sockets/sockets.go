@@ -7,9 +7,7 @@ package sockets
 
 import (
 	"errors"
-	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/netif"
@@ -24,8 +22,8 @@ func Provider() fabric.Provider { return engine.NewProvider("sockets", 10, Trans
 // Transport returns its transport, for a provider that has several.
 func Transport() engine.Transport { return transport{} }
 
-// maxAdvertised bounds the addresses in a name, beside loopback.
-const maxAdvertised = 6
+// maxOffered bounds the addresses in a name, beside loopback.
+const maxOffered = 16
 
 // The round trip of an announcement takes as long as sending about 100 KiB does.
 const (
@@ -37,32 +35,23 @@ type transport struct{}
 
 // A device is this host's addresses, as they were when the domain was opened.
 type device struct {
-	all    []netif.Addr
-	chosen []netif.Addr // to tell peers of, with loopback
-	forced bool         // and to listen on alone
+	netif.Choice
+	offered []netif.Addr // to tell peers of, with loopback
 }
 
 func (transport) Name() string { return "sockets" }
 
 func survey(cfg fabric.DomainConfig) (*device, error) {
-	all, err := netif.All()
+	choice, err := netif.Choose(cfg.Interface)
 	if err != nil {
 		return nil, err
 	}
-	d := &device{all: all, chosen: netif.Reachable(all), forced: cfg.Interface != ""}
-	if d.forced {
-		var unknown []string
-		if d.chosen, unknown = netif.Select(all, cfg.Interface); len(unknown) > 0 || len(d.chosen) == 0 {
-			return nil, fmt.Errorf("%w: wanted interface %q (Interface, or WEFT_INTERFACE), but those that are up with an address are: %s",
-				fabric.ErrInvalid, strings.Join(unknown, ","), netif.Describe(all))
-		}
-	}
-	d.chosen = d.chosen[:min(len(d.chosen), maxAdvertised)]
+	d := &device{choice, netif.Spread(choice.Chosen, maxOffered)}
 	loopback := func(a netif.Addr) bool { return a.IP.IsLoopback() }
-	if i := slices.IndexFunc(all, loopback); i >= 0 && !slices.ContainsFunc(d.chosen, loopback) {
-		d.chosen = append(d.chosen, all[i])
+	if i := slices.IndexFunc(d.All, loopback); i >= 0 && !slices.ContainsFunc(d.offered, loopback) {
+		d.offered = append(d.offered, d.All[i])
 	}
-	if len(d.chosen) == 0 {
+	if len(d.offered) == 0 {
 		return nil, errors.New("no network interface is up with an address; for this host alone, run: ip link set lo up")
 	}
 	return d, nil
@@ -74,7 +63,7 @@ func (transport) Probe(cfg fabric.DomainConfig) (engine.Traits, error) {
 		return engine.Traits{}, err
 	}
 	traits := engine.Traits{OtherHosts: true, Coalesce: true, EagerLimit: eagerLimit, AwaitedLimit: awaitedLimit}
-	for _, a := range d.chosen {
+	for _, a := range d.offered {
 		i := slices.IndexFunc(traits.Devices, func(d fabric.Device) bool { return d.Name == a.Interface })
 		if i < 0 {
 			i, traits.Devices = len(traits.Devices), append(traits.Devices, fabric.Device{Name: a.Interface, Detail: "TCP"})
@@ -88,6 +77,9 @@ func (transport) Open(cfg fabric.DomainConfig) (engine.Device, error) {
 	d, err := survey(cfg)
 	if err != nil {
 		return nil, err
+	}
+	for _, item := range d.Idle {
+		cfg.Logger.Warn("a chosen interface is down, or has no address", "interface", item)
 	}
 	return d, nil
 }

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/netif"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/util/engine"
 )
@@ -23,7 +24,6 @@ type adapter struct {
 
 type address struct {
 	netip.Prefix // with the host's bits kept
-	netdev       string
 	port         int
 }
 
@@ -56,11 +56,14 @@ func survey(interfaces string) ([]adapter, error) {
 	if err != nil {
 		return nil, err
 	}
-	wanted := strings.Fields(strings.ReplaceAll(interfaces, ",", " "))
+	choice, err := netif.Choose(interfaces)
+	if err != nil {
+		return nil, fmt.Errorf("%w; %s", err, describe(all))
+	}
 	var usable []adapter
 	for _, a := range all {
 		a.addresses = slices.DeleteFunc(slices.Clone(a.addresses), func(ad address) bool {
-			named := len(wanted) == 0 || slices.ContainsFunc(wanted, func(w string) bool { return a.goesBy(ad, w) })
+			named := !choice.Forced || netif.Owner(choice.Chosen, ad.Addr()) != ""
 			return !named || !a.Ports[ad.port-1].Active
 		})
 		if len(a.addresses) > 0 && a.flaw() == "" {
@@ -70,17 +73,10 @@ func survey(interfaces string) ([]adapter, error) {
 	switch {
 	case len(usable) > 0:
 		return usable, nil
-	case len(wanted) > 0:
-		return nil, fmt.Errorf("the interface %q is not an active RDMA port with an IP address: %s", interfaces, describe(all))
+	case choice.Forced:
+		return nil, fmt.Errorf("the interface %q (Interface, or WEFT_INTERFACE) is not an active RDMA port with an IP address: %s", interfaces, describe(all))
 	}
 	return nil, fmt.Errorf("no RDMA port is active and has an IP address: %s; bring a port up, and give its network interface an address", describe(all))
-}
-
-func (a *adapter) goesBy(ad address, word string) bool {
-	if ip, err := netip.ParseAddr(word); err == nil {
-		return ip.Unmap() == ad.Addr()
-	}
-	return word == a.Name || word == ad.netdev || word == fmt.Sprintf("%s:%d", a.Name, ad.port)
 }
 
 func (a *adapter) flaw() string {
@@ -189,7 +185,7 @@ func addressesByDevice(manager *ibv.Manager) (map[string][]address, error) {
 			}
 			if id.Bind(netip.AddrPortFrom(prefix.Addr(), 0)) == nil {
 				device, port := id.Device()
-				found[device] = append(found[device], address{prefix, netdev.Name, port})
+				found[device] = append(found[device], address{prefix, port})
 			}
 			id.Destroy()
 		}

@@ -35,13 +35,16 @@ func (p *port) listen(at netip.AddrPort) (err error) {
 			ips = append(ips, ad.Addr())
 		}
 	}
-	// A port that is free on the first address may be taken on another.
-	for range bindAttempts {
-		if err = p.listenOn(ips, at.Port()); at.Port() != 0 || !errors.Is(err, syscall.EADDRINUSE) {
-			break
+	err = p.host.TryPorts(func(number uint16) (err error) {
+		// A port that is free on the first address may be taken on another.
+		for range bindAttempts {
+			p.closeListeners()
+			if err = p.listenOn(ips, number); number != 0 || !errors.Is(err, syscall.EADDRINUSE) {
+				break
+			}
 		}
-		p.closeListeners()
-	}
+		return err
+	})
 	if err != nil {
 		return err
 	}
@@ -55,23 +58,31 @@ func (p *port) listen(at netip.AddrPort) (err error) {
 	return nil
 }
 
-func (p *port) listenOn(ips []netip.Addr, number uint16) error {
+// listenOn leaves out an address that cannot be used, as long as another can.
+func (p *port) listenOn(ips []netip.Addr, number uint16) (failure error) {
 	for _, ip := range ips {
 		id, err := p.manager.NewID(false)
 		if err != nil {
 			return err
 		}
-		p.listeners = append(p.listeners, id)
 		at := netip.AddrPortFrom(ip, number)
 		if err = id.Bind(at); err == nil {
 			err = id.Listen(backlog)
 		}
-		if err != nil {
-			return fmt.Errorf("listen on %v: %w%s", at, err, p.portTrouble())
+		if err == nil {
+			p.listeners, number = append(p.listeners, id), id.Local().Port()
+			continue
 		}
-		number = id.Local().Port()
+		id.Destroy()
+		if failure = fmt.Errorf("listen on %v: %w%s", at, err, p.portTrouble()); errors.Is(err, syscall.EADDRINUSE) {
+			return failure
+		}
+		p.host.Log.Warn("left an address out", "error", failure)
 	}
-	return nil
+	if len(p.listeners) > 0 {
+		return nil
+	}
+	return failure
 }
 
 func (p *port) closeListeners() {
@@ -101,7 +112,7 @@ func (p *port) hello(refusal wire.Refusal) []byte {
 // accept answers a request. The engine hears of the link once it is established.
 func (p *port) accept(e ibv.CMEvent) {
 	refuse := func(refusal wire.Refusal, why error) {
-		p.host.Log.Warn("refused a connection", "from", e.ID.Remote(), "reason", why)
+		p.host.Refused(e.ID.Remote().String(), why)
 		e.ID.Reject(p.hello(refusal))
 	}
 	hello, ok := wire.ParseHello(e.Data)

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/credit"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
 
@@ -19,6 +20,8 @@ const (
 	maxWindow = handshake.MaxWindow
 	maxDepth  = handshake.MaxDepth
 )
+
+const defaultWindow = 256 << 10
 
 func invalid(format string, args ...any) error { // any: as in fmt
 	return fmt.Errorf("%w: %s", fabric.ErrInvalid, fmt.Sprintf(format, args...))
@@ -52,8 +55,17 @@ func completeDomain(c *fabric.DomainConfig) error {
 		setting("ConnectTimeout", &c.ConnectTimeout, 10*time.Second),
 		setting("Linger", &c.Linger, 5*time.Second),
 		setting("UnexpectedBytes", &c.UnexpectedBytes, 64<<20),
+		setting("EagerLimit", &c.EagerLimit, 0),
 		setting("CacheBytes", &c.CacheBytes, 0),
 	)
+}
+
+// inheritEagerLimit gives an endpoint its domain's limit, if any, and a window that lets it apply.
+func inheritEagerLimit(c *fabric.EndpointConfig, limit int) {
+	if c.EagerLimit == 0 && limit > 0 {
+		c.EagerLimit = min(limit, credit.LargestEager(maxWindow))
+		c.Window = cmp.Or(c.Window, max(defaultWindow, 2*credit.Cost(c.EagerLimit)))
+	}
 }
 
 func completeEndpoint(c *fabric.EndpointConfig) error {
@@ -61,7 +73,7 @@ func completeEndpoint(c *fabric.EndpointConfig) error {
 		setting("SendQueue", &c.SendQueue, 16384),
 		setting("RecvQueue", &c.RecvQueue, 65536),
 		setting("EagerLimit", &c.EagerLimit, 16<<10),
-		setting("Window", &c.Window, 256<<10),
+		setting("Window", &c.Window, defaultWindow),
 		setting("LinkBuffer", &c.LinkBuffer, 0),
 		setting("Depth", &c.Depth, 256),
 		setting("Announcements", &c.Announcements, 65536),

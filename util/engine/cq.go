@@ -47,7 +47,7 @@ func (d *domain) OpenCQ(cfg fabric.CQConfig) (fabric.CQ, error) {
 	}
 	loop, err := progress.New(progress.Config{
 		Manual: cfg.ManualProgress, Unlocked: cfg.ManualProgress && cfg.SingleGoroutine,
-		Spin: cmp.Or(cfg.Spin, defaultSpin), Scheduler: d.world.scheduler, Log: d.cfg.Logger,
+		Spin: cmp.Or(cfg.Spin, d.cfg.Spin, defaultSpin), Scheduler: d.world.scheduler, Log: d.cfg.Logger,
 	})
 	if err != nil {
 		return nil, failure(op, err)

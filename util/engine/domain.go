@@ -17,6 +17,7 @@ type domain struct {
 	fabric.UnsupportedDomain
 	cfg     fabric.DomainConfig
 	media   []medium
+	network network
 	world   world
 	regions memory.Table[regionInfo]
 	hints   route.Memory

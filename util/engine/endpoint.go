@@ -58,6 +58,7 @@ type endpoint struct {
 	self      *Host
 	registrar *Host
 	registers Registrar // its port
+	outside   outside
 	name      fabric.Name
 	identity  handshake.Identity
 	setup     endpointSetup
@@ -102,6 +103,7 @@ func (d *domain) OpenEndpoint(cfg fabric.EndpointConfig) (fabric.Endpoint, error
 // newEndpoint checks the settings, and looks up the address to listen on.
 func (d *domain) newEndpoint(cfg fabric.EndpointConfig) (ep *endpoint, listen netip.AddrPort, err error) {
 	cfg.Listen = strings.TrimSpace(cfg.Listen)
+	inheritEagerLimit(&cfg, d.cfg.EagerLimit)
 	defaultEager := cfg.EagerLimit == 0
 	if err := completeEndpoint(&cfg); err != nil {
 		return nil, listen, err
@@ -126,8 +128,13 @@ func (d *domain) newEndpoint(cfg fabric.EndpointConfig) (ep *endpoint, listen ne
 		}
 		listen = addrs[0]
 	}
+	outside, err := d.lookUpOutside(cfg)
+	if err != nil {
+		return nil, listen, err
+	}
 	return &endpoint{
-		cfg: cfg, defaultEager: defaultEager, dom: d, cqs: [2]*cq{sendCQ, recvCQ}, av: av, log: d.cfg.Logger, media: slices.Clone(d.media),
+		outside: outside,
+		cfg:     cfg, defaultEager: defaultEager, dom: d, cqs: [2]*cq{sendCQ, recvCQ}, av: av, log: d.cfg.Logger, media: slices.Clone(d.media),
 		spaces: map[uint16]*space{}, claimed: map[fabric.Ticket]*message{},
 		budget: credit.NewBudget(credit.Amounts{cfg.Window, cfg.Depth}, credit.Amounts{d.cfg.UnexpectedBytes, cfg.Announcements}),
 	}, listen, nil

@@ -1,10 +1,13 @@
 package engine
 
 import (
+	"context"
 	"errors"
+	"log/slog"
 	"net/netip"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
@@ -20,6 +23,7 @@ var debianHost = netip.AddrFrom4([4]byte{127, 0, 1, 1})
 func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 	ep.hosts = make([]*Host, len(ep.media))
 	var addresses []fabric.Address
+	advertises := false // which only the most general medium does
 	for i := len(ep.media) - 1; i >= 0; i-- {
 		m := &ep.media[i]
 		if m.err != nil {
@@ -31,10 +35,14 @@ func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 		}
 		if h.port, m.err = m.device.OpenPort(h); m.err != nil {
 			// Going on would split a well-known address between two owners.
-			if listen.IsValid() && len(addresses) == 0 {
+			if listen.IsValid() && len(addresses) == 0 || errors.Is(m.err, fabric.ErrInvalid) || errors.Is(m.err, errPortsTaken) {
 				return m.err
 			}
-			h.Log.Info("transport is unavailable", "error", m.err)
+			level := slog.LevelWarn
+			if errors.Is(m.err, syscall.EADDRNOTAVAIL) { // the well-known address is not on this medium
+				level = slog.LevelInfo
+			}
+			h.Log.Log(context.Background(), level, "transport is unavailable", "error", m.err)
 			continue
 		}
 		ep.hosts[i] = h
@@ -49,11 +57,14 @@ func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 		for j := range own {
 			own[j].Transport = m.name
 		}
+		if i == len(ep.media)-1 && m.traits.OtherHosts && !listen.Addr().IsLoopback() {
+			own, advertises = ep.outside.ahead(own), len(ep.dom.network.advertised) > 0
+		}
 		if !listen.IsValid() {
 			addresses = append(own, addresses...)
 		} else if addresses = append(addresses, own...); len(own) > 0 {
-			if first, err := netip.ParseAddrPort(own[0].Addr); err == nil {
-				listen = netip.AddrPortFrom(listen.Addr(), first.Port())
+			if last, err := netip.ParseAddrPort(own[len(own)-1].Addr); err == nil {
+				listen = netip.AddrPortFrom(listen.Addr(), last.Port())
 			}
 		}
 	}
@@ -61,7 +72,7 @@ func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 		return err
 	}
 	if listen.IsValid() {
-		return ep.nameWellKnown(listen, addresses)
+		return ep.nameWellKnown(listen, addresses, advertises)
 	}
 	ep.dom.world.random(ep.identity.Secret[:])
 	ep.identity.Claims = []handshake.NameClaim{ep.identity.Secret.Claim()}
@@ -71,12 +82,15 @@ func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 }
 
 // nameWellKnown names the endpoint by its best address, and has it answer to all.
-func (ep *endpoint) nameWellKnown(listen netip.AddrPort, addresses []fabric.Address) error {
+func (ep *endpoint) nameWellKnown(listen netip.AddrPort, addresses []fabric.Address, advertises bool) error {
 	if len(addresses) == 0 {
 		return errors.New("the transport has no address")
 	}
-	best := max(0, slices.IndexFunc(addresses, func(a fabric.Address) bool { return !a.Local }))
-	name, err := fabric.NameParts{WellKnown: addresses[best].Addr}.Name()
+	best := addresses[max(0, slices.IndexFunc(addresses, func(a fabric.Address) bool { return !a.Local }))].Addr
+	if advertises {
+		best = ep.dom.network.advertised[0].hostPort(listen.Port())
+	}
+	name, err := fabric.NameParts{WellKnown: best}.Name()
 	if err != nil {
 		return err
 	}

@@ -5,11 +5,15 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/env"
+	"github.com/weft-fabric/weft/internal/netif"
 	"github.com/weft-fabric/weft/util/engine/internal/memory"
 	"github.com/weft-fabric/weft/util/engine/internal/progress"
+	"github.com/weft-fabric/weft/util/engine/internal/route"
 	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
@@ -57,10 +61,27 @@ type medium struct {
 
 func (p *provider) Name() string { return p.name }
 
-func (p *provider) probe(cfg *fabric.DomainConfig) ([]medium, error) {
+func (p *provider) probe(cfg *fabric.DomainConfig) ([]medium, network, error) {
 	bounded := cfg.ConnectTimeout != 0
-	if err := completeDomain(cfg); err != nil {
-		return nil, err
+	n, err := parseNetwork(*cfg)
+	if err = errors.Join(completeDomain(cfg), err); err != nil {
+		return nil, n, err
+	}
+	media, err := p.probeMedia(*cfg, bounded)
+	if err == nil && cfg.Interface != "" { // also where no transport has a use for it
+		_, err = netif.Choose(cfg.Interface)
+	}
+	return media, n, err
+}
+
+func (p *provider) probeMedia(cfg fabric.DomainConfig, bounded bool) ([]medium, error) {
+	var names []string
+	for _, t := range p.transports {
+		names = append(names, t.Name())
+	}
+	leftOut, err := env.LeftOut(cfg.Transports, names...)
+	if err != nil {
+		return nil, invalid("%v", err)
 	}
 	media := make([]medium, len(p.transports))
 	for i, t := range p.transports {
@@ -69,7 +90,11 @@ func (p *provider) probe(cfg *fabric.DomainConfig) ([]medium, error) {
 		if !bounded {
 			m.outage = cfg.PeerTimeout
 		}
-		m.traits, m.err = t.Probe(*cfg)
+		if len(media) > 1 && slices.Contains(leftOut, m.name) {
+			m.err = route.ErrLeftOut
+			continue
+		}
+		m.traits, m.err = t.Probe(cfg)
 		m.traits.Batch = cmp.Or(max(m.traits.Batch, 0), 1<<20)
 		// A wrong setting must not pass for a missing medium, or a misspelt
 		// interface would silently leave a job with shared memory alone.
@@ -105,7 +130,7 @@ func inLine(errs []error) error {
 }
 
 func (p *provider) Probe(cfg fabric.DomainConfig) (fabric.Info, error) {
-	media, err := p.probe(&cfg)
+	media, _, err := p.probe(&cfg)
 	if err != nil {
 		return fabric.Info{}, err
 	}
@@ -133,11 +158,13 @@ func (p *provider) Probe(cfg fabric.DomainConfig) (fabric.Info, error) {
 }
 
 func (p *provider) Open(cfg fabric.DomainConfig) (fabric.Domain, error) {
-	media, err := p.probe(&cfg)
+	media, n, err := p.probe(&cfg)
 	if err == nil {
 		for i := range media {
 			if m := &media[i]; m.err == nil {
-				m.device, m.err = p.transports[i].Open(cfg)
+				if m.device, m.err = p.transports[i].Open(cfg); m.err != nil && len(media) > 1 {
+					cfg.Logger.Warn("transport is unavailable", "transport", m.name, "error", m.err)
+				}
 			}
 		}
 		err = noneAvailable(media)
@@ -145,7 +172,7 @@ func (p *provider) Open(cfg fabric.DomainConfig) (fabric.Domain, error) {
 	if err != nil {
 		return nil, failure("open "+p.name, err)
 	}
-	d := &domain{cfg: cfg, media: media, world: p.world}
+	d := &domain{cfg: cfg, media: media, network: n, world: p.world}
 	d.listLoops()
 	return d, nil
 }
