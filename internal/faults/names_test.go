@@ -195,6 +195,16 @@ func TestContainersThatShareAFolder(t *testing.T) {
 				require.NoError(t, n.Domain.Close())
 			}
 
+			if listen != "" {
+				theirs.Endpoint.Listen = ":7001"
+				old := testenv.Open(t, auto.Provider(), theirs)
+				require.NoError(t, old.SetListening(false))
+				require.Len(t, files(), 1)
+				successor := testenv.Open(t, auto.Provider(), theirs)
+				require.NoError(t, old.Domain.Close())
+				require.Len(t, files(), 2, "the successor's file stays")
+				require.NoError(t, successor.Domain.Close())
+			}
 			require.Len(t, files(), 1, "a closed endpoint leaves no file")
 			sweep := func() {
 				require.NoError(t, os.Chtimes(files()[0], time.Time{}, time.Now().Add(-time.Hour)))

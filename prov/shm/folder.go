@@ -100,4 +100,5 @@ func (p *port) leaveFolder() {
 	for _, file := range p.files {
 		_ = unix.Unlink(file) // the folder may have been emptied
 	}
+	p.files = nil // a successor may take the names
 }

@@ -182,6 +182,7 @@ func (p *port) Close() error {
 
 // StopListening implements [engine.Relistener].
 func (p *port) StopListening() {
+	p.leaveFolder()
 	p.listeners.Close()
 }
 
