@@ -6,6 +6,7 @@
 //	weft info     lists the providers, and says why any is unavailable
 //	weft check    runs the conformance suite on a provider
 //	weft bench    measures latency, message rate, bandwidth and more
+//	weft doctor   says which path each pair of processes gets, and what is wrong
 //	weft run      starts the ranks of a job
 //	weft version  prints the build
 //
@@ -36,7 +37,7 @@ type command struct {
 	define func(*flag.FlagSet) func(args []string) error
 }
 
-var commands = []command{infoCommand, checkCommand, benchCommand, runCommand, versionCommand}
+var commands = []command{infoCommand, checkCommand, benchCommand, doctorCommand, runCommand, versionCommand}
 
 // A usageError is a mistake on the command line.
 type usageError struct{ error }
