@@ -43,6 +43,7 @@ type Route struct {
 	due     time.Duration // of the next attempt
 	pause   time.Duration // before that
 	resets  int
+	excuses int // see backlogExcuses
 
 	// The present attempt.
 	active, connected bool
@@ -176,6 +177,11 @@ func (p *Plan) NoConnection(r *Route, now time.Duration, link string) (extra tim
 		r.timerRestarts++
 		r.started = now
 		return max(r.Limit, 1)
+	}
+	if r.excuses > 0 {
+		r.excuses--
+		r.active = false
+		return 0
 	}
 	p.end(r)
 	r.spent, r.setback = r.spent+r.Limit, errNoAnswer

@@ -18,6 +18,10 @@ const (
 	staleAfter = time.Second
 	maxResets  = 3
 
+	// A request that a full backlog has dropped stays unanswered after the backlog has emptied, and
+	// the dialers that then rush in fill it again. So after one, so many silent attempts do not count.
+	backlogExcuses = 4
+
 	backlogHint = "a stopped peer whose listen backlog is full looks the same (net.core.somaxconn)"
 )
 
@@ -60,7 +64,7 @@ func (p *Plan) Failed(r *Route, now time.Duration, err error) {
 		if r.present = true; !wasPresent {
 			r.since = now
 		}
-		r.spent, p.short = 0, 0
+		r.spent, r.excuses, p.short = 0, backlogExcuses, 0
 		p.putOff(r, now, err)
 	case isShortage(err):
 		if p.short += min(took, p.timeout/2); p.short < p.timeout {

@@ -1,6 +1,7 @@
 package route
 
 import (
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -78,6 +79,19 @@ func TestBacklogIsAwaitedForEver(t *testing.T) {
 	addr, took := play(NewPlan(both, at(true, shm, tcpA), timeout), until(time.Hour, ErrBacklog))
 	require.Equal(t, "s", addr)
 	require.LessOrEqual(t, took, time.Hour+longestPause)
+}
+
+func TestSilenceAfterABacklogIsExcused(t *testing.T) {
+	for silences, want := range map[int]string{backlogExcuses + 1: "a", backlogExcuses + 2: ""} {
+		met := append([]error{ErrBacklog}, slices.Repeat([]error{errNoAnswer}, silences)...)
+		addr, _ := play(NewPlan(both, at(true, tcpA), timeout), func(string, time.Duration) (err error) {
+			if len(met) > 0 {
+				err, met = met[0], met[1:]
+			}
+			return err
+		})
+		require.Equal(t, want, addr)
+	}
 }
 
 func TestShortageOfDescriptors(t *testing.T) {
