@@ -6,6 +6,7 @@ import (
 	"os"
 	"runtime"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -45,6 +46,34 @@ func allocations() int {
 	var m runtime.MemStats
 	runtime.ReadMemStats(&m)
 	return int(m.Mallocs)
+}
+
+// recordAllocations starts to count the allocation that crypto/tls makes for each record
+// that it reads, and returns what ends that.
+func recordAllocations() (stop func() int) {
+	total := func() (n int) {
+		runtime.GC() // which brings the profile up to date
+		size, _ := runtime.MemProfile(nil, true)
+		sites := make([]runtime.MemProfileRecord, 2*size+1024)
+		size, _ = runtime.MemProfile(sites, true)
+		for _, site := range sites[:min(size, len(sites))] {
+			frames := runtime.CallersFrames(site.Stack())
+			at, more := frames.Next()
+			for more && strings.HasPrefix(at.Function, "runtime.") {
+				at, more = frames.Next()
+			}
+			if at.Function == "crypto/tls.(*Conn).readFromUntil" {
+				n += int(site.AllocObjects)
+			}
+		}
+		return n
+	}
+	rate, before := runtime.MemProfileRate, total()
+	runtime.MemProfileRate = 1
+	return func() int {
+		runtime.MemProfileRate = rate
+		return total() - before
+	}
 }
 
 // numbered lists the entries of a directory in /proc.
@@ -95,12 +124,16 @@ func (r *rank) allocatesNothing(what string, round func()) {
 	for range rounds / 2 {
 		round()
 	}
+	excused := func() int { return 0 }
+	if link, _ := r.ep.PeerInfo(r.other); r.id == 1 && link.TLS != nil {
+		excused = recordAllocations()
+	}
 	before := allocations()
 	for range rounds {
 		round()
 	}
 	if made := allocations() - before; r.id == 1 {
-		require.Less(r, made, rounds/2, "allocations in %d rounds of %s", rounds, what)
+		require.Less(r, made-excused(), rounds/2, "allocations in %d rounds of %s", rounds, what)
 	}
 }
 

@@ -41,7 +41,7 @@ func (transport) Probe(fabric.DomainConfig) (engine.Traits, error) {
 	sys.Close(fd)
 	return engine.Traits{
 		Devices: []fabric.Device{{Name: "memory", Addresses: []string{"127.0.0.1"}, Detail: "shared memory, on this host alone"}},
-		Batch:   256 << 10, AwaitedLimit: awaitedLimit,
+		Private: true, Batch: 256 << 10, AwaitedLimit: awaitedLimit,
 	}, nil
 }
 

@@ -81,6 +81,9 @@ func (t transport) Probe(domain fabric.DomainConfig) (engine.Traits, error) {
 	if err := t.cfg.check(); err != nil {
 		return engine.Traits{}, err
 	}
+	if domain.Encrypt || domain.TLS != nil {
+		return engine.Traits{}, fmt.Errorf("%w: an RDMA device moves bytes in the clear, and encryption is demanded (WEFT_ENCRYPT, or DomainConfig); use sockets or auto", fabric.ErrNotSupported)
+	}
 	return probe(domain)
 }
 

@@ -54,6 +54,9 @@ func (ch *channel) offloadBarrier(cfg fabric.BarrierConfig) (*barrier, error) {
 		if this == nil || port != nil && this != port {
 			return nil, fmt.Errorf("%w: %v is reached by %s", fabric.ErrNotSupported, h, host.name)
 		}
+		if p.link.conn.tls != nil {
+			return nil, fmt.Errorf("%w: the link to %v is encrypted", fabric.ErrNotSupported, h)
+		}
 		port, b.links, spec.Links = this, append(b.links, p.link), append(spec.Links, p.link.via.Link)
 	}
 	if port == nil {

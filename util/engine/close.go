@@ -63,6 +63,7 @@ func (ep *endpoint) close() (first bool, err error) {
 	loop.FinishHandlers()
 	loop.Unlock()
 
+	ep.securing.join()
 	ep.unbind()
 	if err := errors.Join(errs...); err != nil {
 		return true, failure("close endpoint", err)
@@ -196,6 +197,7 @@ func (ep *endpoint) abandon() {
 			ep.loop.Remove(h.port)
 		}
 	}
+	ep.securing.leaveLoop()
 }
 
 func (ep *endpoint) finishClose() error {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/credit"
+	"github.com/weft-fabric/weft/util/engine/internal/encrypt"
 	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 )
 
@@ -49,6 +50,9 @@ func atMost(name string, v, limit int) error {
 func completeDomain(c *fabric.DomainConfig) error {
 	if c.Logger == nil {
 		c.Logger = slog.New(slog.DiscardHandler)
+	}
+	if err := encrypt.Check(c.TLS); err != nil {
+		return invalid("%v", err)
 	}
 	return errors.Join(
 		setting("PeerTimeout", &c.PeerTimeout, 30*time.Second),

@@ -3,6 +3,7 @@ package engine
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"io"
 	"time"
 
@@ -49,6 +50,7 @@ const (
 type Conn struct {
 	link  *link // that it carries, or is dialed for
 	state connState
+	tls   *encryption // nil while the connection is in the clear
 	host  *Host
 	wire  Link
 	timer *progress.Timer // what it means depends on the state: see timeout
@@ -93,6 +95,17 @@ func (c *Conn) Up() {
 // Receive takes the next bytes from the peer. It keeps no reference to them.
 func (c *Conn) Receive(data []byte) {
 	switch {
+	case c.tls != nil:
+		c.tls.receive(data)
+	case c.state == connAdmitted: // as in receivePlain, but with one call less
+		c.link.receive(data)
+	default:
+		c.receivePlain(data)
+	}
+}
+
+func (c *Conn) receivePlain(data []byte) {
+	switch {
 	case c.state == connAdmitted:
 		c.link.receive(data)
 	case c.carried != nil:
@@ -106,7 +119,7 @@ func (c *Conn) Receive(data []byte) {
 // transport keeps that apart. The payload's length replaces the upper half of first.
 func (c *Conn) ReceiveFrame(first, second, third, fourth uint64, payload []byte) {
 	h := wire.FromWords(first, second, third, fourth, len(payload))
-	if l := c.link; c.state == connAdmitted && l.err == nil && l.in.AtFrame() && h.Kind() == wire.KindEager {
+	if l := c.link; c.state == connAdmitted && c.tls == nil && l.err == nil && l.in.AtFrame() && h.Kind() == wire.KindEager {
 		l.in.received += uint64(wire.HeaderSize + len(payload))
 		l.onEager(h, payload)
 		return
@@ -120,6 +133,13 @@ func (c *Conn) ReceiveFrame(first, second, third, fourth uint64, payload []byte)
 // whose header has been received, and otherwise nil. A transport that can read
 // straight into it does so and calls Placed, in place of Receive.
 func (c *Conn) Place() []byte {
+	if c.tls != nil {
+		return nil
+	}
+	return c.place()
+}
+
+func (c *Conn) place() []byte {
 	if c.state != connAdmitted || c.link.err != nil {
 		return nil
 	}
@@ -134,6 +154,9 @@ func (c *Conn) Placed(n int) {
 
 // Writable says that Send may take more, after a short count.
 func (c *Conn) Writable() {
+	if c.tls != nil && c.state < connDead {
+		c.tls.writable()
+	}
 	if len(c.unsent) > 0 && c.state < connDead {
 		c.flushHandshake()
 	}
@@ -149,7 +172,10 @@ func (c *Conn) Down(cause error) {
 		cause = errHungUp
 	}
 	switch l := c.link; {
-	case c.state >= connDead:
+	case c.state >= connDead || c.tls.defersDown(cause):
+	case c.state == connAdmitted && c.tls.cutShort(): // so its goodbye may be missing
+		l.via.graceful = false
+		l.fail(lost(fmt.Errorf("%w, in the middle of a TLS record", cause)))
 	case c.state == connAdmitted:
 		l.via.graceful, l.delivery.down = false, l.delivery.down || l.err == nil
 		l.fail(lost(cause))

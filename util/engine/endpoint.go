@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/container"
@@ -59,7 +60,9 @@ type endpoint struct {
 	registrar *Host
 	registers Registrar // its port
 	outside   outside
-	name      fabric.Name
+	name      atomic.Pointer[fabric.Name] // read without the lock
+	answersAt []fabric.Address            // if it is well-known
+	securing  *securing                   // nil until a connection needs TLS
 	identity  handshake.Identity
 	setup     endpointSetup
 	deaf      bool                 // it has stopped listening
@@ -178,7 +181,7 @@ func (ep *endpoint) start(listen netip.AddrPort) (err error) {
 	ep.recvCQ.spaces = append(ep.recvCQ.spaces, ep.space)
 	ep.av.bind(ep)
 	ep.loop.WakePoller()
-	ep.log.Debug("endpoint open", "name", ep.name.String())
+	ep.log.Debug("endpoint open", "name", ep.Name().String())
 	return nil
 }
 
@@ -188,7 +191,7 @@ func (ep *endpoint) overloaded() bool {
 	return ep.budget.Overdrawn() || ep.reportLoss && ep.sendCQ.done.Len()-ep.sendCQ.size > unreadLosses
 }
 
-func (ep *endpoint) Name() fabric.Name { return ep.name }
+func (ep *endpoint) Name() fabric.Name { return *ep.name.Load() }
 
 func (ep *endpoint) Progress() error {
 	ep.loop.Lock()

@@ -65,11 +65,15 @@ func (c *Conn) flushHandshake() {
 
 // receiveHandshake takes bytes that come before admission. Frames may follow them.
 func (c *Conn) receiveHandshake(data []byte) {
-	for len(data) > 0 && c.state < connAdmitted && (c.link == nil || c.link.err == nil) {
+	for before := c.tls; len(data) > 0 && c.state < connAdmitted && (c.link == nil || c.link.err == nil); {
 		if c.dialer != nil {
 			data = c.receiveAsDialer(data)
 		} else {
 			data = c.receiveAsAcceptor(data)
+		}
+		if c.tls != before { // TLS starts here
+			c.tls.receive(data)
+			return
 		}
 	}
 	if len(data) > 0 && c.state == connAdmitted {
@@ -79,16 +83,37 @@ func (c *Conn) receiveHandshake(data []byte) {
 
 // admitTransport lets the transport do its part, once the peer has proved itself.
 func (c *Conn) admitTransport() error {
-	if a, ok := c.wire.(Admitter); ok {
+	if a, ok := c.transport().(Admitter); ok {
 		return a.Admit()
 	}
 	return nil
 }
 
+// openHandshake sends a dialer's first message.
+func (c *Conn) openHandshake() {
+	if c.host.demandsEncryption() {
+		c.sendHandshake(c.dialer.AskForTLS())
+	} else {
+		c.sendHandshake(c.dialer.Hello())
+	}
+}
+
 func (c *Conn) receiveAsDialer(data []byte) (rest []byte) {
-	s := c.search
 	outcome, rest, err := c.dialer.Receive(data)
+	if !c.onOutcome(outcome, err) {
+		return nil
+	}
+	return rest
+}
+
+// receiveRefusal takes what an acceptor sends in the clear, when it gives TLS's handshake up.
+func (c *Conn) receiveRefusal(data []byte) { c.onOutcome(c.dialer.ReceiveRefusal(data)) }
+
+func (c *Conn) onOutcome(outcome handshake.Outcome, err error) (ok bool) {
+	s := c.search
 	switch outcome {
+	case handshake.StartTLS:
+		c.startTLS()
 	case handshake.Challenged:
 		err = c.onChallenge()
 	case handshake.ReachedSelf:
@@ -102,9 +127,8 @@ func (c *Conn) receiveAsDialer(data []byte) (rest []byte) {
 	}
 	if err != nil {
 		s.failed(c, err)
-		return nil
 	}
-	return rest
+	return err == nil
 }
 
 // onChallenge follows the peer's proof. From here on it is at worst slow.
@@ -171,6 +195,7 @@ func (ep *endpoint) accept(h *Host, wire Link) *Conn {
 	c.attach(wire)
 	c.state = connHandshake
 	c.admission = &admission{acceptor: handshake.NewAcceptor(&ep.identity, ep.dom.world.random)}
+	c.admission.acceptor.DemandsTLS = h.demandsEncryption()
 	s.incoming.Push(&c.inIncoming)
 	s.numIncoming++
 	c.timer.Reset(ep.dom.cfg.ConnectTimeout)
@@ -188,6 +213,7 @@ func (c *Conn) endHandshake() {
 	if s := c.search; s != nil {
 		s.attempts = without(s.attempts, c)
 	}
+	c.tls.stopHandshake()
 	c.dialer, c.search, c.route, c.admission = nil, nil, nil, nil
 	c.timer.Stop()
 }
@@ -216,7 +242,11 @@ func (c *Conn) receiveAsAcceptor(data []byte) (rest []byte) {
 		}
 	case reply != nil:
 		c.sendHandshake(reply)
+		if c.admission.acceptor.AwaitsTLS() {
+			c.startTLS()
+		}
 	case applicant != nil:
+		c.tls.restrict(&applicant.Credential)
 		c.admission.applicant = applicant
 		if !c.host.ep.inquireAbout(c) {
 			c.resolve()
@@ -246,7 +276,13 @@ func (c *Conn) resolve() {
 	ep, applicant := c.host.ep, c.admission.applicant
 	c.stopInquiring()
 	p := ep.addPeer(ep.av.table.Identify(applicant.Credential))
-	switch action, verdict := handshake.Resolve(ep.situation(p.link), applicant); action {
+	action, verdict := handshake.Resolve(ep.situation(p.link), applicant)
+	e, _ := ep.av.table.Lookup(p.handle)
+	if err := applicant.Credential.MayBe(e.Name); err != nil {
+		c.noteRefusal(err)
+		action, verdict = handshake.Refuse, handshake.VerdictCertificate
+	}
+	switch action {
 	case handshake.Admit:
 		c.welcome(p, applicant)
 	case handshake.Refuse:

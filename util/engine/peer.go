@@ -164,6 +164,7 @@ func (ep *endpoint) PeerInfo(h fabric.Peer) (fabric.PeerInfo, error) {
 	case l != nil && l.up:
 		info.State, info.Path, info.Reason, info.Detail = fabric.LinkUp, l.conn.host.name, l.setup.reason, l.via.String()
 		info.Local, info.Remote = l.ends()
+		info.TLS = l.conn.tls.state()
 	case l != nil:
 		info.State = fabric.LinkConnecting
 	case p.lost != nil:

@@ -47,7 +47,7 @@ func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 		}
 		ep.hosts[i] = h
 		ep.loop.Add(h.port)
-		if r, ok := h.port.(Registrar); ok {
+		if r, ok := h.port.(Registrar); ok && !h.demandsEncryption() {
 			ep.registrar, ep.registers = h, r
 		}
 		if ep.cfg.DialOnly {
@@ -76,8 +76,8 @@ func (ep *endpoint) openPorts(listen netip.AddrPort) error {
 	}
 	ep.dom.world.random(ep.identity.Secret[:])
 	ep.identity.Claims = []handshake.NameClaim{ep.identity.Secret.Claim()}
-	var err error
-	ep.name, err = fabric.NameParts{Secret: ep.identity.Secret, Host: ep.av.table.Host, Addresses: addresses}.Name()
+	name, err := fabric.NameParts{Secret: ep.identity.Secret, Host: ep.av.table.Host, Addresses: addresses}.Name()
+	ep.name.Store(&name)
 	return err
 }
 
@@ -94,18 +94,11 @@ func (ep *endpoint) nameWellKnown(listen netip.AddrPort, addresses []fabric.Addr
 	if err != nil {
 		return err
 	}
-	ep.name = name.WithKey(ep.cfg.Key)
-	ep.identity.Secret = ep.name.Parts().Secret
 	if listen.Addr().IsUnspecified() {
 		addresses = slices.Insert(addresses, 1, fabric.Address{Addr: netip.AddrPortFrom(debianHost, listen.Port()).String()})
 	}
-	for _, a := range addresses {
-		if addr, err := netip.ParseAddrPort(a.Addr); err == nil && len(ep.identity.Claims) < handshake.MaxClaims {
-			if c := ep.identity.Secret.ClaimAt(addr, ep.av.table.Host); !slices.Contains(ep.identity.Claims, c) {
-				ep.identity.Claims = append(ep.identity.Claims, c)
-			}
-		}
-	}
+	ep.answersAt = addresses
+	ep.useKeys(name, ep.cfg.Key, nil)
 	return nil
 }
 

@@ -40,7 +40,7 @@ var realWorld = world{
 // engineCaps are those that the engine gives to any transport.
 const engineCaps = fabric.Messages | fabric.Tagged | fabric.RMA | fabric.Atomics | fabric.Counters | fabric.MultiRecv |
 	fabric.Requests | fabric.DomainObjects | fabric.SplitCQ | fabric.SendOptions | fabric.OrderedAtomics | fabric.PausedPeers |
-	fabric.DialOnly | fabric.Operations
+	fabric.DialOnly | fabric.Operations | fabric.Encryption
 
 type provider struct {
 	fabric.UnsupportedProvider
@@ -149,7 +149,7 @@ func (p *provider) Probe(cfg fabric.DomainConfig) (fabric.Info, error) {
 		if m.traits.OtherHosts {
 			info.Caps |= fabric.OtherHosts
 		}
-		if m.traits.DeviceAtomics {
+		if m.traits.DeviceAtomics && !demandsEncryption(cfg, m.traits) {
 			info.Caps |= fabric.DeviceAtomics
 			info.DeviceAtomics = memory.DeviceAtomics
 		}

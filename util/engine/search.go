@@ -129,7 +129,7 @@ func (s *search) giveUp(err error) {
 func (s *search) connected(c *Conn) {
 	c.timer.Stop()
 	s.plan.Connected(c.route, s.ep.loop.Now())
-	c.sendHandshake(c.dialer.Hello())
+	c.openHandshake()
 }
 
 func (s *search) failed(c *Conn, err error) {

@@ -75,7 +75,7 @@ func (ep *endpoint) PeerStats() []fabric.PeerStats {
 
 // ends is for a link that is up.
 func (l *link) ends() (local, remote netip.AddrPort) {
-	if w, ok := l.via.Link.(Locator); ok {
+	if w, ok := l.conn.transport().(Locator); ok {
 		return w.Ends()
 	}
 	return local, remote

@@ -19,6 +19,9 @@ type Traits struct {
 	Devices []fabric.Device
 	// OtherHosts says that it reaches beyond this host.
 	OtherHosts bool
+	// Private says that nobody but the two ends can read or alter its bytes, so
+	// [fabric.DomainConfig.Encrypt] leaves its links in the clear.
+	Private bool
 	// Coalesce says that a call of Send costs much more than a small copy. The
 	// engine then gathers each burst of small frames into one call.
 	Coalesce bool

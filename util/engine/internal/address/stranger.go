@@ -15,9 +15,9 @@ type stranger struct {
 }
 
 // proves demands the proof of every handshake, since a pseudonym can be stolen.
-func (s *stranger) proves(secret handshake.Secret) bool {
+func (s *stranger) proves(e Entry) bool {
 	for i := range s.credentials {
-		if !s.credentials[i].Proves(secret) {
+		if c := &s.credentials[i]; !c.Proves(e.secret()) || c.MayBe(e.Name) != nil {
 			return false
 		}
 	}
@@ -111,9 +111,9 @@ func (x *strangerIndex) unlink(c *claimant) {
 
 // takeProven removes and returns the newest stranger that makes the claim and
 // proves its secret, or nil.
-func (x *strangerIndex) takeProven(claim handshake.NameClaim, secret handshake.Secret) *stranger {
+func (x *strangerIndex) takeProven(claim handshake.NameClaim, e Entry) *stranger {
 	for c := x.newest[claim]; c != nil; c = x.newest[claim] {
-		if s := c.stranger; s.proves(secret) {
+		if s := c.stranger; s.proves(e) {
 			x.remove(s)
 			return s
 		}

@@ -138,7 +138,7 @@ func (v *Vector) insert(e Entry) fabric.Peer {
 	if known {
 		v.move(i, e)
 	} else if i, known = v.inserted[claim]; !known {
-		if s := v.strangers.takeProven(claim, e.secret()); s != nil {
+		if s := v.strangers.takeProven(claim, e); s != nil {
 			i = s.slot
 		} else {
 			i = v.newSlot()

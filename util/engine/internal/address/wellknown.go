@@ -74,7 +74,7 @@ func (v *Vector) Found(p fabric.Peer, instance handshake.Instance) (strangers []
 		slots[Slot(p)], x.found[instance] = instance, Slot(p)
 	}
 	for c := v.strangers.newest[instance.Claim()]; c != nil; c = c.older {
-		if c.stranger.proves(s.secret()) {
+		if c.stranger.proves(s.Entry) {
 			strangers = append(strangers, v.handle(c.stranger.slot))
 		}
 	}

@@ -14,14 +14,18 @@ type Applicant struct {
 // An Acceptor is the accepting side of one connection's handshake, up to the
 // proof. Its caller then sends [Welcome] or a [Refusal].
 type Acceptor struct {
+	// DemandsTLS has it answer no hello in the clear.
+	DemandsTLS bool
+
 	self   *Identity
 	random func([]byte)
 
-	in         reader
-	transcript transcript
-	expect     kind // kindNone at the end
-	peer       Instance
-	version    Version
+	in               reader
+	transcript       transcript
+	expect           kind // kindNone at the end
+	peer             Instance
+	version          Version
+	awaitsTLS, bound bool
 }
 
 // NewAcceptor returns an acceptor that awaits a hello. Random fills a slice with
@@ -39,6 +43,8 @@ func (a *Acceptor) Receive(data []byte) (reply []byte, proved *Applicant, rest [
 	case m == nil:
 	case a.expect == kindProof && m.is(kindVerdict):
 		err = partingReason(Verdict(m.body()[termsSize]))
+	case a.expect == kindHello && !a.bound && (m.is(kindEncrypt) || m.is(kindHello) && a.DemandsTLS):
+		reply, err = a.offerTLS(m)
 	case !m.is(a.expect) || a.expect == kindProof && m.version() != a.version:
 		err = errOutOfTurn
 	case a.expect == kindHello:
@@ -55,13 +61,30 @@ func (a *Acceptor) Receive(data []byte) (reply []byte, proved *Applicant, rest [
 // Challenged reports whether a hello has come, and no proof.
 func (a *Acceptor) Challenged() bool { return a.expect == kindProof }
 
+func (a *Acceptor) offerTLS(first message) (message, error) {
+	if first.is(kindHello) && first.newest() == Version1 {
+		return nil, errCannotEncrypt
+	}
+	a.expect, a.awaitsTLS = kindNone, true
+	return newMessage(Version2, kindEncrypt, 0), nil
+}
+
+// AwaitsTLS reports whether TLS's handshake follows the last reply, and then Bind.
+func (a *Acceptor) AwaitsTLS() bool { return a.awaitsTLS }
+
+// Bind has the acceptor await a hello inside the TLS session with this channel binding.
+func (a *Acceptor) Bind(binding []byte) {
+	a.expect, a.awaitsTLS, a.bound, a.transcript = kindHello, false, true, boundTo(binding)
+}
+
 func (a *Acceptor) onHello(hello message) (challenge message, err error) {
-	if err := checkOptions(hello.body()[helloSize:]); err != nil {
+	if _, err := parseOptions(hello.body()[helloSize:]); err != nil {
 		return nil, err
 	}
 	a.peer, a.expect, a.version = hello.sender(), kindProof, min(hello.newest(), a.self.Newest)
-	challenge = append(newOpening(a.version, kindChallenge, challengeSize, a.self.Instance, a.random), a.self.Realm[:]...)
+	challenge = newOpening(a.version, kindChallenge, challengeSize+a.self.othersSize(a.version), a.self.Instance, a.random)
 	a.transcript.add(hello)
+	challenge = a.self.appendOthers(append(challenge, a.self.Realm[:]...), otherPrefix, a.transcript)
 	a.transcript.add(challenge)
 	sum := a.transcript.digest()
 	proof := a.self.Secret.sign(acceptorPrefix, sum[:])
@@ -71,9 +94,8 @@ func (a *Acceptor) onHello(hello message) (challenge message, err error) {
 
 func (a *Acceptor) onProof(m message) (*Applicant, error) {
 	signed, proofs := m[:len(m)-2*macSize], m[len(m)-2*macSize:]
-	a.transcript.add(signed)
-	sum := a.transcript.digest()
-	if !a.self.Secret.verify(dialerPrefix, sum, mac(proofs)) {
+	sum := a.transcript.digestWith(signed)
+	if !slices.ContainsFunc(a.self.Secrets(), func(s Secret) bool { return s.verify(dialerPrefix, sum, mac(proofs)) }) {
 		return nil, errWrongSecret
 	}
 	body := signed.body()
@@ -89,8 +111,12 @@ func (a *Acceptor) onProof(m message) (*Applicant, error) {
 		if end > len(claims) {
 			return nil, violation("more claims than the proof holds")
 		}
-		if err := checkOptions(claims[end:]); err != nil {
+		others, err := parseOptions(claims[end:])
+		if err != nil {
 			return nil, err
+		}
+		if others != nil {
+			cred.others, cred.beforeOthers = others, a.transcript.digestWith(signed[:len(signed)-len(claims[end:])])
 		}
 		claims = claims[1:end]
 	}

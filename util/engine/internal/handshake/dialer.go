@@ -28,6 +28,7 @@ const (
 	Welcomed                   // frames follow
 	Crossed                    // the peer's own dial wins: dial again if it has not come after a pause
 	TooSlow                    // the peer has given this connection up: dial again
+	StartTLS                   // TLS's handshake follows, and then Bind and Hello
 )
 
 // A Dialer is the dialing side of one connection's handshake.
@@ -40,6 +41,7 @@ type Dialer struct {
 	transcript transcript
 	expect     kind    // kindNone while it is this side's turn, and at the end
 	parting    Verdict // for Parting; VerdictWelcome stands for none
+	bound      bool    // to a TLS session
 
 	version Version
 	peer    Instance
@@ -62,6 +64,28 @@ func (d *Dialer) Hello() []byte {
 	return m
 }
 
+// AskForTLS returns the first message of a dialer that demands TLS, in place of Hello.
+func (d *Dialer) AskForTLS() []byte {
+	d.expect = kindEncrypt
+	return newMessage(Version2, kindEncrypt, 0)
+}
+
+// Bind starts the handshake anew, inside the TLS session with this channel binding.
+func (d *Dialer) Bind(binding []byte) { d.bound, d.transcript = true, boundTo(binding) }
+
+// ReceiveRefusal is Receive for bytes in the clear after [StartTLS], which can only end the connection.
+func (d *Dialer) ReceiveRefusal(data []byte) (Outcome, error) {
+	d.expect, d.parting = kindNone, VerdictWelcome
+	m, _, err := d.in.next(data, d.self.Newest)
+	switch {
+	case m == nil:
+		return NeedMore, err
+	case !m.is(kindVerdict):
+		return NeedMore, errOutOfTurn
+	}
+	return d.onVerdict(m.body())
+}
+
 // Receive takes bytes of at most one message, and returns the rest of data. An
 // error ends the handshake.
 func (d *Dialer) Receive(data []byte) (outcome Outcome, rest []byte, err error) {
@@ -70,6 +94,10 @@ func (d *Dialer) Receive(data []byte) (outcome Outcome, rest []byte, err error) 
 	case m == nil:
 	case d.expect == kindChallenge && m.is(kindChallenge):
 		outcome, err = d.onChallenge(m)
+	case (d.expect == kindEncrypt || d.expect == kindChallenge && !d.bound) && m.is(kindEncrypt):
+		outcome = StartTLS
+	case d.expect == kindEncrypt && m.is(kindVerdict) && Verdict(m.body()[termsSize]) == VerdictVersion:
+		err = errCannotEncrypt
 	case d.expect != kindNone && m.is(kindVerdict): // a refusal may come in place of the challenge
 		outcome, err = d.onVerdict(m.body())
 	default:
@@ -80,7 +108,7 @@ func (d *Dialer) Receive(data []byte) (outcome Outcome, rest []byte, err error) 
 	}
 	if errors.Is(err, errWrongSecret) && d.parting != VerdictWelcome {
 		d.parting = VerdictSecret
-	} else if err != nil || outcome == TooSlow {
+	} else if err != nil || outcome == TooSlow || outcome == StartTLS {
 		d.parting = VerdictWelcome
 	}
 	return outcome, rest, err
@@ -97,14 +125,16 @@ func (d *Dialer) Parting() []byte {
 
 func (d *Dialer) onChallenge(m message) (Outcome, error) {
 	signed, proof := m[:len(m)-macSize], m[len(m)-macSize:]
-	d.transcript.add(signed)
-	if !d.remote.Secret.verify(acceptorPrefix, d.transcript.digest(), mac(proof)) {
+	const optionsAt = headerSize + challengeSize - macSize
+	others, err := parseOptions(signed[optionsAt:])
+	if s := d.remote.Secret; !s.verify(acceptorPrefix, d.transcript.digestWith(signed), mac(proof)) &&
+		!s.verifyAny(otherPrefix, d.transcript.digestWith(signed[:optionsAt]), others) {
 		return NeedMore, errWrongSecret
 	}
-	if err := checkOptions(signed.body()[challengeSize-macSize:]); err != nil {
+	if err != nil {
 		return NeedMore, err
 	}
-	d.transcript.add(proof)
+	d.transcript.add(m)
 	d.version, d.peer, d.realm = m.version(), m.sender(), Realm(m.body()[helloSize:])
 	if d.peer == d.self.Instance {
 		return ReachedSelf, nil
@@ -131,11 +161,12 @@ func (d *Dialer) prove(t Terms, alias byte, p Pseudonym, claims []NameClaim) mes
 	if d.version > Version1 {
 		count = []byte{byte(len(claims))}
 	}
-	m := t.appendTo(newMessage(d.version, kindProof, minProofSize+len(count)+len(claims)*claimSize))
+	m := t.appendTo(newMessage(d.version, kindProof, minProofSize+len(count)+len(claims)*claimSize+d.self.othersSize(d.version)))
 	m = append(append(append(m, alias), p[:]...), count...)
 	for _, c := range claims {
 		m = append(m, c[:]...)
 	}
+	m = d.self.appendOthers(m, otherOwnPrefix, d.transcript)
 	d.transcript.add(m)
 	sum := d.transcript.digest()
 	theirs, own := d.remote.Secret.sign(dialerPrefix, sum[:]), d.self.Secret.sign(ownPrefix, sum[:])

@@ -6,6 +6,8 @@
 //	         <-- challenge --          proves the acceptor's secret
 //	  Prove    -- proof -->            proves that secret too, and the dialer's own
 //	          <-- verdict --           which [Resolve] chooses
+//
+// If either side demands TLS, that starts first, and then all of the above runs inside it.
 package handshake
 
 import (
@@ -38,6 +40,7 @@ const (
 	kindChallenge             // nonce, instance, realm, options, proof of the acceptor's secret
 	kindProof                 // terms, alias, pseudonym, claims, options, proofs of the acceptor's secret and the dialer's
 	kindVerdict               // terms, verdict
+	kindEncrypt               // nothing. A dialer asks for TLS, and an acceptor says that it follows
 )
 
 // The sizes of the bodies and their parts.
@@ -88,6 +91,8 @@ func (m message) is(k kind) bool {
 		return grows && size > minProofSize || !grows && size >= minProofSize && (size-minProofSize)%claimSize == 0
 	case kindVerdict:
 		return size == verdictSize
+	case kindEncrypt:
+		return grows && size == 0
 	}
 	return false
 }
@@ -162,6 +167,7 @@ const (
 	VerdictClosing                      // the endpoint is closing
 	VerdictBusy                         // the endpoint is full of what nobody reads
 	VerdictNoDescriptors                // the process is at its limit of open files
+	VerdictCertificate                  // the dialer claims a name for which it has no certificate
 )
 
 // Welcome returns the message that admits a dialer.
@@ -205,6 +211,8 @@ func (v Verdict) err() error {
 		return errWrongSecret
 	case VerdictVersion:
 		return notAdmitted("it lacks this side's version of the protocol, or an option that this side requires")
+	case VerdictCertificate:
+		return notAdmitted("it knows this side by a well-known name, and this side showed no certificate that it accepts for that name")
 	case VerdictClosing:
 		return fabric.ErrPeerClosed
 	case VerdictBusy:
@@ -223,8 +231,9 @@ var (
 	// ErrWithdrawn says that the dialer has no more use for the connection. Nothing is wrong.
 	ErrWithdrawn = errors.New("the dialer withdrew")
 
-	errOutOfTurn   = violation("a handshake message out of turn")
-	errWrongSecret = notAdmitted("another endpoint is at that address now, or the key is wrong")
+	errCannotEncrypt = notAdmitted("this side demands encryption, and the peer has an older release of weft, which cannot encrypt; upgrade it")
+	errOutOfTurn     = violation("a handshake message out of turn")
+	errWrongSecret   = notAdmitted("another endpoint is at that address now, or the key is wrong")
 )
 
 func violation(what string) error { return fmt.Errorf("%w: %s", fabric.ErrProtocol, what) }

@@ -3,6 +3,7 @@ package handshake
 import (
 	"bytes"
 	"fmt"
+	"slices"
 )
 
 // A Version is one of the protocol's. Two endpoints speak the newest that both know.
@@ -42,16 +43,51 @@ const (
 	required     = 1 << 15 // in the number: a side that does not know it must not go on
 )
 
-// checkOptions passes over a message's options, since none is defined yet.
-func checkOptions(b []byte) error {
+// optionOthers, in a challenge or a proof, has a proof for each of the sender's other secrets.
+const optionOthers = 1
+
+// parseOptions returns the proofs of other secrets, and passes over the options that it does not know.
+func parseOptions(b []byte) (others []mac, err error) {
 	for len(b) > 0 {
 		if len(b) < optionHeader || len(b)-optionHeader < int(le.Uint16(b[2:])) {
-			return violation("a malformed option in the handshake")
+			return nil, violation("a malformed option in the handshake")
 		}
-		if number := le.Uint16(b); number&required != 0 {
-			return notAdmitted(fmt.Sprintf("the peer requires option %d of the handshake, which this build lacks", number&^required))
+		number, value := le.Uint16(b), b[optionHeader:][:le.Uint16(b[2:])]
+		switch {
+		case number&required != 0:
+			return nil, notAdmitted(fmt.Sprintf("the peer requires option %d of the handshake, which this build lacks", number&^required))
+		case number != optionOthers:
+		case len(value)%macSize != 0 || len(others)+len(value)/macSize > MaxOthers:
+			return nil, violation("malformed proofs of other keys")
+		default:
+			for proof := range slices.Chunk(value, macSize) {
+				others = append(others, mac(proof))
+			}
 		}
-		b = b[optionHeader+int(le.Uint16(b[2:])):]
+		b = b[optionHeader+len(value):]
 	}
-	return nil
+	return others, nil
+}
+
+// othersSize is the size of what appendOthers adds.
+func (id *Identity) othersSize(v Version) int {
+	if v == Version1 || len(id.Others) == 0 {
+		return 0
+	}
+	return optionHeader + len(id.Others)*macSize
+}
+
+// appendOthers adds optionOthers, if there is a use for it, to a message that follows t.
+func (id *Identity) appendOthers(m message, prefix string, t transcript) message {
+	size := id.othersSize(m.version())
+	if size == 0 {
+		return m
+	}
+	sum := t.digestWith(m)
+	m = le.AppendUint16(le.AppendUint16(m, optionOthers), uint16(size-optionHeader))
+	for _, s := range id.Others {
+		proof := s.sign(prefix, sum[:])
+		m = append(m, proof[:]...)
+	}
+	return m
 }
