@@ -85,6 +85,7 @@ func (id connID) port(link uint16) uint16 {
 func (c *Conn) locate(name fabric.Name) {
 	m, peer := c.m, c.remote.peer
 	info, _ := m.ep.PeerInfo(peer) // zero if the peer is gone already
+	c.tls = info.TLS
 	ip := netip.IPv4Unspecified()
 	if info.Path == "shm" || info.Path == "self" {
 		ip = netip.AddrFrom4([4]byte{127, 0, 0, 1})

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"crypto/tls"
 	"io"
 	"net"
 	"os"
@@ -15,7 +16,8 @@ type Conn struct {
 	remote *remote
 	id     connID
 
-	local, addr Addr // this end and the remote one, set before the connection is handed out
+	local, addr Addr                 // this end and the remote one, set before the connection is handed out
+	tls         *tls.ConnectionState // likewise
 
 	reading, writing sync.Mutex // admit one Read and one Write to their waiters
 

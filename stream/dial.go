@@ -29,8 +29,8 @@ func (m *Mux) Dial(ctx context.Context, address string) (net.Conn, error) {
 	if err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}
-	if m.cfg.Key != "" {
-		name = name.WithKey(m.cfg.Key)
+	if key := m.key(); key != "" {
+		name = name.WithKey(key)
 	}
 	c, err := m.dial(ctx, name)
 	if errors.Is(err, errGivenUp) && m.detoursLeft > 0 && name.Parts().WellKnown != "" {

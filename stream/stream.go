@@ -14,7 +14,8 @@
 // Written bytes are in this process until they have left. Call Close or CloseWrite
 // before the program exits: they wait until the peer's host has the stream.
 //
-// Traffic is not encrypted. Package crypto/tls works over these connections.
+// Traffic is encrypted if WEFT_ENCRYPT is on, or the hints have [fabric.DomainConfig.Encrypt]
+// or TLS. Package crypto/tls works over these connections too.
 package stream
 
 import (
