@@ -14,7 +14,7 @@ func Example() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	defer mux.Close()
+	defer func() { _ = mux.Close() }()
 
 	source := metrics.New(mux.Endpoint(), metrics.Config{})
 	expvar.Publish("weft", source) // package expvar serves it at /debug/vars

@@ -257,13 +257,13 @@ func relayOne(t *testing.T, relay net.Listener, address string, answers *sync.Mu
 	if !assert.NoError(t, err) {
 		return
 	}
-	defer front.Close()
+	defer func() { _ = front.Close() }()
 	back, err := new(net.Dialer).DialContext(t.Context(), "tcp", address)
 	if !assert.NoError(t, err) {
 		return
 	}
 	go func() {
-		defer back.Close()
+		defer func() { _ = back.Close() }()
 		_, _ = io.Copy(back, front)
 	}()
 	for buf := make([]byte, 4096); ; {

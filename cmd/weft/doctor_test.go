@@ -212,7 +212,7 @@ func TestDoctorBetweenTwoHosts(t *testing.T) {
 	stranger, err := new(net.Dialer).DialContext(t.Context(), "tcp", "10.9.0.2:7000")
 	require.NoError(t, err)
 	fmt.Fprint(stranger, "GET / HTTP/1.0\r\n\r\n")
-	defer stranger.Close()
+	defer func() { _ = stranger.Close() }()
 
 	filter(other, "iifname eth0 tcp flags == syn tcp dport != 7000 drop")
 	c := client("10.9.0.2:7000", 0)

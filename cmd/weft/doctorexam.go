@@ -55,7 +55,7 @@ func (e *exam) run(ctx context.Context) (*diagnosis, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer world.Close() // what it could not deliver is in the report already
+	defer func() { _ = world.Close() }() // what it could not deliver is in the report already
 	if world != nil {
 		if err := e.examinePairs(ctx); err != nil {
 			return nil, err

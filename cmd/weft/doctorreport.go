@@ -47,10 +47,12 @@ func (d *diagnosis) summary() summaryRow {
 		}
 	}
 	for _, f := range d.findings {
-		if f.Severity == problem {
+		switch f.Severity {
+		case problem:
 			s.Problems++
-		} else if f.Severity == warning {
+		case warning:
 			s.Warnings++
+		default:
 		}
 	}
 	return s

@@ -96,7 +96,7 @@ func (o *doctorOptions) examineServer(ctx context.Context) (*diagnosis, error) {
 	if err != nil {
 		return o.unexamined(serverUnreachable(o.connect, err)), nil
 	}
-	defer conn.Close()
+	defer func() { _ = conn.Close() }()
 	t := newConnTeam(conn, 0, o.Timeout+greetingWait)
 	var answer doctorHello
 	if err := t.swap(doctorHello{doctorGreeting, o.examTerms, tcpAddress(conn.RemoteAddr())}, &answer); err != nil || answer.Greeting != doctorGreeting {
@@ -171,7 +171,7 @@ func (o *doctorOptions) serve() error {
 
 // awaitClient closes the listener.
 func awaitClient(ctx context.Context, l net.Listener) (*connTeam, doctorHello, error) {
-	defer l.Close()
+	defer func() { _ = l.Close() }()
 	defer context.AfterFunc(ctx, func() { _ = l.Close() })()
 	for {
 		var hello doctorHello

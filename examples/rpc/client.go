@@ -48,7 +48,7 @@ func (c *client) call(ctx context.Context, procedure string, input, bulk []byte)
 		if err != nil {
 			return nil, err
 		}
-		defer region.Close()
+		defer func() { _ = region.Close() }()
 		r.Bulk = region.Handle()
 	}
 	return s.exchange(ctx, r)

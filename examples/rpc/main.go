@@ -58,9 +58,10 @@ func serve(address, key string, drain time.Duration) error {
 }
 
 // upper changes the caller's bulk data in place, piece by piece, so that its size costs the server nothing.
+// Its output is the number of letters that it changed.
 func upper(ctx context.Context, c *call) ([]byte, error) {
 	const pieceSize = 1 << 20
-	size := c.Bulk.Len()
+	size, changed := c.Bulk.Len(), 0
 	buf := make([]byte, min(size, pieceSize))
 	for at := uint64(0); at < size; at += pieceSize {
 		piece := buf[:min(size-at, pieceSize)]
@@ -70,13 +71,14 @@ func upper(ctx context.Context, c *call) ([]byte, error) {
 		for i, b := range piece {
 			if 'a' <= b && b <= 'z' {
 				piece[i] = b - 'a' + 'A'
+				changed++
 			}
 		}
 		if err := c.push(ctx, piece, at); err != nil {
 			return nil, err
 		}
 	}
-	return nil, nil
+	return fmt.Append(nil, changed), nil
 }
 
 func callUpper(address, key string, timeout time.Duration) error {
@@ -92,8 +94,11 @@ func callUpper(address, key string, timeout time.Duration) error {
 	defer c.close()
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
-	if _, err = c.call(ctx, "upper", nil, data); err == nil {
-		_, err = os.Stdout.Write(data)
+	changed, err := c.call(ctx, "upper", nil, data)
+	if err != nil {
+		return err
 	}
+	fmt.Fprintf(os.Stderr, "%s letters changed\n", changed)
+	_, err = os.Stdout.Write(data)
 	return err
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -37,8 +38,9 @@ func TestClientsComeAndGo(t *testing.T) {
 		for _, repeats := range []int{0, 1, 1000, 400_000} {
 			c := &client{hints: hints, server: s.ep.Name()}
 			data := bytes.Repeat([]byte("weft, 1"), repeats)
-			_, err := c.call(t.Context(), "upper", nil, data)
+			changed, err := c.call(t.Context(), "upper", nil, data)
 			require.NoError(t, err)
+			require.Equal(t, strconv.Itoa(4*repeats), string(changed))
 			require.True(t, bytes.Equal(bytes.Repeat([]byte("WEFT, 1"), repeats), data))
 			_, err = c.call(t.Context(), "lower", nil, nil)
 			require.EqualError(t, err, `no procedure "lower"`)

@@ -22,7 +22,7 @@ func Example() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	defer mux.Close()
+	defer func() { _ = mux.Close() }()
 
 	registry := prometheus.NewRegistry()
 	fmt.Println(registry.Register(weftprom.NewCollector(mux.Endpoint(), metrics.Config{})))
