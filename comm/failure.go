@@ -1,7 +1,6 @@
 package comm
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -122,8 +121,7 @@ func (c *Comm) countGone(last *partner) {
 // small one to a rank that has left, which a moment earlier would have succeeded too,
 // and then been dropped as a message that nobody received.
 func (c *Comm) forgiven(t *transfer) bool {
-	return t.op == fabric.OpSend && t.partner.left.Load() && c.group.Err() == nil &&
-		t.size <= cmp.Or(c.job.endpointConfig.EagerLimit, defaultEagerLimit)
+	return t.op == fabric.OpSend && t.partner.left.Load() && c.group.Err() == nil && t.size <= c.job.eagerLimit
 }
 
 func (c *Comm) giveUp(p *partner, reason error) {

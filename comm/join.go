@@ -45,6 +45,7 @@ type job struct {
 
 	linger                      time.Duration
 	allocationLimit, atomicSize int
+	eagerLimit                  int
 	noOffload                   bool
 	unlocked                    bool
 	oneGoroutine                bool // so no other may make calls
@@ -159,6 +160,7 @@ func (j *job) open(cfg Config) (err error) {
 	if cfg.Over != nil {
 		j.provider, j.addresses, j.endpointConfig = cfg.Provider, cfg.Endpoint.Addresses, cfg.Endpoint
 		j.linger, j.atomicSize = cmp.Or(cfg.Domain.Linger, forever), leastAtomicSize
+		j.eagerLimit = cmp.Or(cfg.Endpoint.EagerLimit, defaultEagerLimit)
 		j.slots.init(channelOf(slotCount))
 		if j.ep, err = j.adopt(cfg.Over); errors.Is(err, fabric.ErrBusy) {
 			return fmt.Errorf("the endpoint in Over has served another job, or its channel %w", err)
@@ -178,7 +180,7 @@ func (j *job) open(cfg Config) (err error) {
 		return err
 	}
 	j.domain = domain
-	cfg.CQ.Spin = cmp.Or(cfg.CQ.Spin, spin)
+	cfg.CQ.Spin = cmp.Or(cfg.CQ.Spin, infos[0].Config.Spin, spin)
 	if cfg.Endpoint.CQ, err = domain.OpenCQ(cfg.CQ); err != nil {
 		return err
 	}
@@ -187,6 +189,7 @@ func (j *job) open(cfg Config) (err error) {
 	}
 	cfg.Endpoint.Addresses, cfg.Endpoint.ReportLoss = j.addresses, false
 	j.endpointConfig = cfg.Endpoint
+	j.eagerLimit = cmp.Or(cfg.Endpoint.EagerLimit, infos[0].Config.EagerLimit, defaultEagerLimit)
 	j.ep, err = j.openEndpoint()
 	return err
 }

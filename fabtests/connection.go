@@ -143,7 +143,10 @@ func disconnect(r *rank) {
 
 func disconnectDelivers(r *rank) {
 	r.greet()
-	r.on(1, func() { r.give(r.other, 99, 8) }) // input that rank 0 may leave unread
+	r.on(1, func() {
+		r.give(r.other, 99, 8) // input that rank 0 may leave unread
+		r.lossy = true         // or that may still be on its way
+	})
 	r.on(0, func() {
 		for tag := range uint64(burst) {
 			r.give(r.other, tag, 24)

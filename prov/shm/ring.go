@@ -143,7 +143,7 @@ func (r *ring) refresh() (room bool, err error) {
 func (r *ring) publish(s *slot, inline, data int) {
 	r.slotPos++
 	r.dataPos += roundToLine(data)
-	announce(&s.head, uint64(r.slotPos)<<32 | uint64(data)<<8 | uint64(inline))
+	announce(&s.head, uint64(r.slotPos)<<32|uint64(data)<<8|uint64(inline))
 }
 
 // A source is the bytes that are left to write.
@@ -273,7 +273,7 @@ func (r *ring) releaseDue() bool {
 // release gives the records back, and reports whether the writer needs waking.
 func (r *ring) release() bool {
 	r.slotSeen, r.dataSeen = r.slotPos, r.dataPos
-	announce(r.consumed, uint64(r.slotPos)<<32 | uint64(r.dataPos))
+	announce(r.consumed, uint64(r.slotPos)<<32|uint64(r.dataPos))
 	return claim(r.writerAsleep)
 }
 
