@@ -4,7 +4,7 @@
 //
 // Each side is two processes, which do the same work: round trips of 8 bytes, and a stream
 // of 1 MiB messages. Every payload is checked. The two are measured in turns, and the table
-// has the medians, with the processor time of both processes.
+// has the medians, the best turn, and the processor time of both processes.
 package main
 
 import (
@@ -83,7 +83,7 @@ func compare(turns int, jobs []job) error {
 		defer stop()
 		channels = append(channels, ch)
 	}
-	fmt.Printf("%-7s %-11s %12s %10s %12s\n", "size", "side", "µs a message", "MB/s", "CPU µs")
+	fmt.Printf("%-7s %-11s %12s %10s %10s %10s\n", "size", "side", "µs a message", "best", "MB/s", "CPU µs")
 	for _, j := range jobs {
 		costs := make([][]cost, len(channels))
 		for turn := range turns + 1 {
@@ -99,16 +99,17 @@ func compare(turns int, jobs []job) error {
 			}
 		}
 		for i, all := range costs {
-			wall, cpu := median(all, func(c cost) float64 { return c.wall }), median(all, func(c cost) float64 { return c.cpu })
-			fmt.Printf("%-7d %-11s %12.2f %10.1f %12.2f\n", j.size, contenders[i].name, wall*1e6, float64(j.size)/wall/1e6, cpu*1e6)
+			_, cpu := bestAndMedian(all, func(c cost) float64 { return c.cpu })
+			best, wall := bestAndMedian(all, func(c cost) float64 { return c.wall })
+			fmt.Printf("%-7d %-11s %12.2f %10.2f %10.1f %10.2f\n", j.size, contenders[i].name, wall*1e6, best*1e6, float64(j.size)/wall/1e6, cpu*1e6)
 		}
 	}
 	return nil
 }
 
-func median(all []cost, of func(cost) float64) float64 {
+func bestAndMedian(all []cost, of func(cost) float64) (best, median float64) {
 	slices.SortFunc(all, func(a, b cost) int { return cmp.Compare(of(a), of(b)) })
-	return of(all[len(all)/2])
+	return of(all[0]), of(all[len(all)/2])
 }
 
 // start runs a contender's other process, and dials it.

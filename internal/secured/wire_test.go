@@ -91,7 +91,8 @@ func tampered(armed *atomic.Bool, edit func(first, second []byte) (out []byte, h
 			if passed == 2 {
 				second, err = readRecord(d)
 				record, hangUp = edit(record, second)
-				armed.Store(false)
+				armed.Store(false) // so that a new link is left alone
+				passed++
 			}
 			if _, _ = s.Write(record); hangUp {
 				return
