@@ -134,7 +134,7 @@ func (c *Conn) ReceiveFrame(first, second, third, fourth uint64, payload []byte)
 // straight into it does so and calls Placed, in place of Receive.
 func (c *Conn) Place() []byte {
 	if c.tls != nil {
-		return nil
+		return c.tls.room()
 	}
 	return c.place()
 }
@@ -148,6 +148,14 @@ func (c *Conn) place() []byte {
 
 // Placed says that n bytes, above 0, are in the slice that Place has just returned.
 func (c *Conn) Placed(n int) {
+	if c.tls != nil {
+		c.tls.receive(c.host.ep.securing.sealed[:n])
+	} else {
+		c.placed(n)
+	}
+}
+
+func (c *Conn) placed(n int) {
 	c.link.in.received += uint64(n)
 	c.link.placed(n)
 }

@@ -26,6 +26,7 @@ const maxSecuring = 1024
 type securing struct {
 	ep       *endpoint
 	buffers  encrypt.Buffers
+	sealed   []byte // see room
 	running  sync.WaitGroup
 	accepted []*Conn // in TLS's handshake, oldest first
 
@@ -180,6 +181,19 @@ func (e *encryption) begin(s *encrypt.Session) {
 	}
 }
 
+// room returns a buffer for records while a large payload is due, so that a transport whose calls are costly makes few.
+func (e *encryption) room() []byte {
+	const large, size = 32 << 10, 256 << 10
+	c, s := e.conn, e.conn.host.ep.securing
+	if len(c.place()) < large || !c.host.traits.Coalesce {
+		return nil
+	}
+	if s.sealed == nil {
+		s.sealed = make([]byte, size)
+	}
+	return s.sealed
+}
+
 // receive takes the transport's bytes.
 func (e *encryption) receive(data []byte) {
 	switch c := e.conn; {
@@ -263,7 +277,7 @@ func refusedByTLS(err error) error {
 // Place, Placed and Receive make an encryption the sink of its session.
 
 func (e *encryption) Place() []byte { return e.conn.place() }
-func (e *encryption) Placed(n int)  { e.conn.Placed(n) }
+func (e *encryption) Placed(n int)  { e.conn.placed(n) }
 
 func (e *encryption) Receive(data []byte) {
 	e.heard = true

@@ -7,7 +7,9 @@ import (
 
 const (
 	// batch is the plaintext for one call of the medium. The peer opens one while this side seals the next.
-	batch = 8 * maxRecord
+	// The first is small, since the peer has nothing to do until it comes.
+	batch      = 8 * maxRecord
+	firstBatch = 2 * maxRecord
 	// joinLimit is the largest piece that shares a record with others, at the cost of a copy.
 	joinLimit = 4 << 10
 	// bufferSize holds a batch, with what TLS adds.
@@ -65,8 +67,8 @@ func (s *Session) Send(pieces [][]byte) (n int) {
 	}
 	at := cursor{pieces: pieces}
 	at.skip(min(out.ahead, total))
-	for !out.blocked && out.taken < total {
-		if out.ahead == out.taken && !s.seal(&at) {
+	for size := firstBatch; !out.blocked && out.taken < total; size = min(2*size, batch) {
+		if out.ahead == out.taken && !s.seal(&at, size) {
 			break
 		}
 		s.Flush()
@@ -90,9 +92,9 @@ func (c *cursor) skip(n int) {
 }
 
 // seal encrypts the next batch. It fails only after Receive has.
-func (s *Session) seal(at *cursor) bool {
+func (s *Session) seal(at *cursor, size int) bool {
 	joined := s.buffers.joined[:0]
-	for room := batch; room > 0 && len(at.pieces) > 0; {
+	for room := size; room > 0 && len(at.pieces) > 0; {
 		piece := at.pieces[0][at.offset:]
 		alone := len(piece) > joinLimit || len(at.pieces) == 1 && len(joined) == 0
 		if alone || len(joined)+len(piece) > cap(joined) {
