@@ -147,6 +147,9 @@ func cancelRacesReceive(r *rank) {
 		r.cancelLate(round)
 		r.cancelLate(round)
 		if c := r.take(fabric.OpRecv, round); errors.Is(c.Err, fabric.ErrCanceled) {
+			if size > 64 { // it may hold a part of the message, but gets no more
+				mark(buf)
+			}
 			r.expect(r.other, round, size)
 			r.untouched(buf)
 		} else {
