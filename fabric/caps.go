@@ -28,6 +28,8 @@ const (
 	DialOnly                        // [EndpointConfig.DialOnly]
 	Encryption                      // [DomainConfig.Encrypt] and TLS, and [Endpoint.SetKeys]
 	Operations                      // [Endpoint.PeerStats] and, if its transports can, [Endpoint.SetListening]
+	Datagram                        // [EndpointConfig.Datagram]
+	Multicast                       // [Joiner]
 )
 
 var capNames = []string{
@@ -35,6 +37,7 @@ var capNames = []string{
 	"requests", "domain-objects", "split-cq", "send-options", "ordered-atomics", "paused-peers", "dial-only",
 	"encryption",
 	"operations",
+	"datagram", "multicast",
 }
 
 // Has reports whether c holds all of want.

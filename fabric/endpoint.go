@@ -28,6 +28,10 @@ type EndpointConfig struct {
 	// that this endpoint makes. They may insert its name, which has no address: while
 	// there is no link, their posts to it fail at once.
 	DialOnly bool
+	// Datagram makes an unreliable endpoint, which has messages and no links. Each message, of up to
+	// [Limits.DatagramSize] bytes, arrives whole or not at all, and perhaps twice or out of order. A send
+	// completes when it has left. Its peers are datagram endpoints too. It needs [Datagram].
+	Datagram bool
 	// ReportLoss raises an [OpPeerLost] completion whenever a link goes down.
 	ReportLoss bool
 
@@ -143,6 +147,7 @@ type ChannelConfig struct {
 // touched.
 type Endpoint interface {
 	Channel
+	Joiner
 
 	// Name is what peers insert to reach this endpoint.
 	Name() Name
@@ -234,7 +239,8 @@ type Stats struct {
 	Errors                   uint64 // operations that failed
 	Refused                  uint64 // posts refused with ErrAgain
 	LinksMade, LinksLost     uint64
-	Rejected                 uint64 // incoming connections that were not admitted
+	Rejected                 uint64 // incoming connections and datagrams that were malformed or not admitted
+	Dropped                  uint64 // datagrams that no receive awaited, and that there was no room to keep
 	Fallbacks                uint64 // dials that took a slower transport, because a better one failed or was unavailable here
 
 	Links         int // links that are up now

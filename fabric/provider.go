@@ -70,6 +70,8 @@ type Limits struct {
 	Pieces     int // buffers in one gather or scatter list
 	Channels   int // channel numbers are below this
 	AtomicSize int // bytes of operand in one atomic
+
+	DatagramSize int // bytes in one message of a datagram endpoint; 0 without [Datagram]
 }
 
 // Open opens a domain of the provider, with i.Config.

@@ -141,6 +141,8 @@ func (UnsupportedEndpoint) Disconnect(Peer) error             { return unsupport
 func (UnsupportedEndpoint) PeerInfo(Peer) (PeerInfo, error) {
 	return PeerInfo{}, unsupported("PeerInfo")
 }
+func (UnsupportedEndpoint) Join(Name) (Peer, error) { return AnyPeer, unsupported("Join") }
+func (UnsupportedEndpoint) Leave(Peer) error        { return unsupported("Leave") }
 func (UnsupportedEndpoint) Stats() Stats            { return Stats{} }
 func (UnsupportedEndpoint) PeerStats() []PeerStats  { return nil }
 func (UnsupportedEndpoint) SetListening(bool) error { return unsupported("SetListening") }

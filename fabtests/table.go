@@ -97,6 +97,7 @@ var table = sync.OnceValue(func() []*spec {
 		failureCases(), lifecycleCases(), misuseCases(), rmaCases(), accessCases(), atomicCases(),
 		counterCases(), multiCases(), costCases(), memoryCases(), deadPeerCases(), requestCases(),
 		requestWaitCases(), detachCases(), domainCases(), splitCases(), optionCases(),
+		datagramCases(),
 		limitCases(), pausedCases(), operationCases(),
 	)
 })

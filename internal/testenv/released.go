@@ -45,6 +45,7 @@ func (p releasedProvider) Name() string { return p.inner.Name() }
 func (p releasedProvider) Probe(cfg fabric.DomainConfig) (fabric.Info, error) {
 	info, err := p.inner.Probe(cfg)
 	info.Caps &= releasedCaps
+	info.Limits.DatagramSize = 0
 	info.Atomics, info.DeviceAtomics = releasedAtomics(info.Atomics), releasedAtomics(info.DeviceAtomics)
 	return info, err
 }
@@ -93,6 +94,7 @@ func (d *releasedDomain) OpenAddressVector() (fabric.AddressVector, error) {
 
 func (d *releasedDomain) OpenEndpoint(cfg fabric.EndpointConfig) (fabric.Endpoint, error) {
 	mustBeReleased(cfg.RecvCQ == nil, "a RecvCQ")
+	mustBeReleased(!cfg.Datagram, "Datagram")
 	if cq, ok := cfg.CQ.(*releasedCQ); ok {
 		cfg.CQ = cq.inner
 	}

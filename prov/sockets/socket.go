@@ -10,12 +10,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func newSocket(ip netip.Addr) (int, error) {
+func newSocket(ip netip.Addr) (int, error) { return socketFor(ip, unix.SOCK_STREAM) }
+
+func socketFor(ip netip.Addr, kind int) (int, error) {
 	family := unix.AF_INET6
 	if ip.Is4() {
 		family = unix.AF_INET
 	}
-	fd, err := unix.Socket(family, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	fd, err := unix.Socket(family, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	return fd, os.NewSyscallError("socket", err)
 }
 

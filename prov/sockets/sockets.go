@@ -1,4 +1,4 @@
-// Package sockets is the provider for TCP over IPv4 and IPv6. Importing it
+// Package sockets is the provider for TCP and, for datagrams, UDP over IPv4 and IPv6. Importing it
 // registers it as "sockets".
 //
 // It owns its sockets: every call on them is a raw, non-blocking system call,
@@ -63,6 +63,7 @@ func (transport) Probe(cfg fabric.DomainConfig) (engine.Traits, error) {
 		return engine.Traits{}, err
 	}
 	traits := engine.Traits{OtherHosts: true, Coalesce: true, EagerLimit: eagerLimit, AwaitedLimit: awaitedLimit}
+	traits.PacketSize, traits.Multicast = d.packetSize(), true
 	for _, a := range d.offered {
 		i := slices.IndexFunc(traits.Devices, func(d fabric.Device) bool { return d.Name == a.Interface })
 		if i < 0 {

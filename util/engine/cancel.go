@@ -130,6 +130,8 @@ func cancelAll(ops []*operation) {
 		case o.state == opFree || o.state == opRetired || o.canceled:
 		case o.state == opPosted || o.state == opDiscarding:
 			o.withdraw(fabric.ErrCanceled)
+		case o.state == opMailing:
+			o.ch.ep.datagrams.endSend(o, fabric.ErrCanceled)
 		case o.state == opParked || o.state == opQueued:
 			o.complete(fabric.ErrCanceled)
 		default:

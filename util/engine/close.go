@@ -175,6 +175,9 @@ func (ep *endpoint) sayGoodbye() {
 }
 
 func (ep *endpoint) endLinks() {
+	if ep.datagrams != nil {
+		ep.datagrams.abandon()
+	}
 	for l := range ep.links() {
 		if l.pending > 0 {
 			l.end(ep.lingerOver())

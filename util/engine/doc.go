@@ -8,7 +8,7 @@
 // reliable, ordered stream of bytes, which the medium may cut anywhere. These
 // four never gain a method. Anything more is an optional interface: [Admitter],
 // [Framer], [Tracker], [Offerer], [Revoker], [Mover], [Stopper], [Registrar],
-// [BarrierPort] and [Reporter].
+// [BarrierPort], [DatagramDevice] and [Reporter].
 //
 // # Calls and upcalls
 //

@@ -54,8 +54,9 @@ type endpoint struct {
 	served  container.List[operation] // peers' accesses
 
 	// Transports.
-	media     []medium // as in the domain, but with this endpoint's failures
-	hosts     []*Host  // by medium; nil if it is unavailable
+	datagrams *datagrams // nil if it is reliable
+	media     []medium   // as in the domain, but with this endpoint's failures
+	hosts     []*Host    // by medium; nil if it is unavailable
 	self      *Host
 	registrar *Host
 	registers Registrar // its port
@@ -94,6 +95,9 @@ type laterEndpointMethods struct{ fabric.UnsupportedEndpoint }
 
 func (d *domain) OpenEndpoint(cfg fabric.EndpointConfig) (fabric.Endpoint, error) {
 	ep, listen, err := d.newEndpoint(cfg)
+	if err == nil && cfg.Datagram {
+		err = ep.useDatagrams()
+	}
 	if err == nil {
 		err = ep.start(listen)
 	}
@@ -173,6 +177,9 @@ func (ep *endpoint) start(listen netip.AddrPort) (err error) {
 		_ = ep.closePorts() // the first error says more
 		return err
 	}
+	if ep.datagrams != nil {
+		ep.datagrams.named()
+	}
 
 	for _, c := range ep.cqs {
 		c.users++
@@ -199,6 +206,9 @@ func (ep *endpoint) Progress() error {
 		ep.loop.Unlock()
 		return failure("progress", fabric.ErrClosed)
 	}
+	if ep.datagrams != nil { // what is left in a socket may be pushed out
+		ep.loop.PollFullyNext()
+	}
 	ep.loop.Poll()
 	ep.loop.Unlock()
 	return nil
@@ -209,6 +219,9 @@ func (ep *endpoint) Stats() fabric.Stats {
 	defer ep.loop.Unlock()
 	s, stored := ep.stats, ep.budget.Stored()
 	s.QueuedBytes, s.Announcements = stored[credit.Bytes]+ep.putBackBytes, stored[credit.Slots]
+	if ep.datagrams != nil {
+		s.QueuedBytes = ep.datagrams.storedBytes
+	}
 	ep.sumTraffic(&s)
 	s.Transport = map[string]uint64{}
 	maps.Copy(s.Transport, ep.stats.Transport)

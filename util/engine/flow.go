@@ -44,6 +44,9 @@ type flow struct {
 // checked, if there is room for it.
 func (ch *channel) newOutbound(p *post) (*operation, error) {
 	ep := ch.ep
+	if ep.datagrams != nil {
+		return nil, errNoLinks
+	}
 	if p.request == nil && ch.mustWaitForReader(p) {
 		if !ep.isPeer(p.peer) {
 			return nil, fabric.ErrBadPeer

@@ -21,6 +21,9 @@ func (ep *endpoint) SetKeys(key string, others ...string) error {
 		return failure("set keys", err)
 	}
 	ep.useKeys(ep.Name(), key, others)
+	if ep.datagrams != nil {
+		ep.datagrams.named()
+	}
 	return nil
 }
 

@@ -80,9 +80,9 @@ func (ep *endpoint) newLink(p *peer) *link {
 	return l
 }
 
-// linkTo returns the peer's link, and starts one if there is none.
+// linkTo returns the peer's link, and starts one if there is none. A datagram endpoint gets nil.
 func (ep *endpoint) linkTo(p *peer) *link {
-	if p.link == nil {
+	if p.link == nil && ep.datagrams == nil {
 		ep.loop.Later(ep.newLink(p).dial)
 	}
 	return p.link

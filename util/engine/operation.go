@@ -52,6 +52,7 @@ const (
 	opHeld               // a whole part of a Multi buffer, behind one that is not
 	opDiscarding         // a receive with Discard
 	opStandIn            // see standin.go
+	opMailing            // a datagram that has not left: see datagramsend.go
 )
 
 // An operation is one post from its start to its end or, if ch is nil, a stand-in

@@ -16,7 +16,8 @@ type peer struct {
 	link     *link
 	traffic  fabric.Traffic
 	messages container.List[message] // that await a receive, in the order in which they came
-	orphans  int                     // sends and remote accesses that wait for an earlier link to drain
+	orphans  int                     // sends and remote accesses that wait for an earlier link to drain, or datagrams that wait to leave
+	mailing  *mailing                // on a datagram endpoint
 	lost     error                   // why its last link went down
 
 	// See merge.go.
@@ -107,6 +108,9 @@ func (ep *endpoint) removePeer(h fabric.Peer) {
 		p.link.end(fmt.Errorf("%w: it was removed", fabric.ErrBadPeer))
 		loop.Settle()
 	}
+	if ep.datagrams != nil {
+		ep.datagrams.drop(p, fmt.Errorf("%w: it was removed", fabric.ErrBadPeer))
+	}
 	ep.dropFrom(p)
 	ep.releaseMerged(p)
 	ep.forget(p)
@@ -165,6 +169,8 @@ func (ep *endpoint) PeerInfo(h fabric.Peer) (fabric.PeerInfo, error) {
 		info.State, info.Path, info.Reason, info.Detail = fabric.LinkUp, l.conn.host.name, l.setup.reason, l.via.String()
 		info.Local, info.Remote = l.ends()
 		info.TLS = l.conn.tls.state()
+	case p.mailing != nil:
+		info.Path, info.Remote = ep.datagrams.path, p.mailing.to.Remote
 	case l != nil:
 		info.State = fabric.LinkConnecting
 	case p.lost != nil:

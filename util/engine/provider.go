@@ -154,6 +154,7 @@ func (p *provider) Probe(cfg fabric.DomainConfig) (fabric.Info, error) {
 			info.DeviceAtomics = memory.DeviceAtomics
 		}
 	}
+	offerDatagrams(&info, media, cfg)
 	return info, nil
 }
 

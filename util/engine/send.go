@@ -184,6 +184,12 @@ type loneFrame struct {
 // queueSend makes an operation of a send that has been checked. It releases the lock.
 func (ch *channel) queueSend(buf []byte, s *fabric.SendOp) error {
 	defer ch.loop.Unlock()
+	if d := ch.ep.datagrams; d != nil {
+		if err := d.send(ch, buf, s); err != nil {
+			return refusal(fabric.OpSend, s.To, err)
+		}
+		return nil
+	}
 	o, err := ch.newOutbound(sendPost(buf, s))
 	if err != nil {
 		return refusal(fabric.OpSend, s.To, err)

@@ -36,6 +36,10 @@ type Traits struct {
 	// first or, on a channel whose large messages keep finding their receives posted,
 	// within the second. One that would have to wait for credit is announced.
 	EagerLimit, AwaitedLimit int
+	// PacketSize is the bytes in the largest packet of a [DatagramDevice], and Multicast
+	// says that its ports are [MulticastPort]s.
+	PacketSize int
+	Multicast  bool
 }
 
 // A Device is a transport that is open in one domain.

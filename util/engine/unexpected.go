@@ -14,6 +14,7 @@ import (
 type message struct {
 	envelope
 	payload []byte // from the pool; the key of the offer, if it was announced
+	sender  *peer  // of a datagram, whose flow is shared by all senders
 
 	queue   *matchQueue // nil once it is claimed
 	place   match.Place
@@ -127,6 +128,11 @@ func (ep *endpoint) newMessage() *message {
 // deliver gives a stored message to a receive.
 func (ep *endpoint) deliver(m *message, o *operation) {
 	l, h := m.flow.link, m.header
+	if m.sender != nil {
+		o.takeDatagram(h, m.sender, m.payload)
+		ep.datagrams.discard(m)
+		return
+	}
 	if !m.announced() && o.takesWhole(len(m.payload)) && !o.refuses(h) && m.queue != nil && m.queue.unfilled.Empty() {
 		countRecvs(l.ep.trafficOf(l.from), 1, len(m.payload))
 		o.completeWith(h, l.from, m.payload)
@@ -150,29 +156,42 @@ func (ep *endpoint) deliver(m *message, o *operation) {
 
 // discard frees a stored message.
 func (ep *endpoint) discard(m *message) {
+	if m.sender != nil {
+		ep.datagrams.discard(m)
+		return
+	}
 	f := m.flow
 	p := f.link.peer
-	switch {
-	case m.hidden:
-		m.unhide()
-	case m.queue != nil:
-		m.queue.Messages.Remove(m.place)
-	default:
-		delete(ep.claimed, m.ticket)
-		f.space.claimed.Remove(&m.inClaimed)
-	}
+	m.unqueue()
 	m.leavePeer()
 	if !m.unpaid {
 		f.account.Free(m.cost())
 	} else if !m.announced() {
 		ep.putBackBytes -= m.size
 	}
-	ep.loop.Buffers.Put(m.payload)
-	*m = message{}
-	ep.spareMessages.Put(m)
+	ep.freeMessage(m)
 	if p.link == nil {
 		ep.reclaim(p)
 	}
+}
+
+// unqueue takes a message from where receives would find it.
+func (m *message) unqueue() {
+	switch {
+	case m.hidden:
+		m.unhide()
+	case m.queue != nil:
+		m.queue.Messages.Remove(m.place)
+	default:
+		delete(m.flow.link.ep.claimed, m.ticket)
+		m.flow.space.claimed.Remove(&m.inClaimed)
+	}
+}
+
+func (ep *endpoint) freeMessage(m *message) {
+	ep.loop.Buffers.Put(m.payload)
+	*m = message{}
+	ep.spareMessages.Put(m)
 }
 
 func (m *message) leavePeer() {
@@ -271,6 +290,9 @@ func (ch *channel) peek(r *fabric.RecvOp) (seen fabric.Message, found bool, err 
 }
 
 func (m *message) seen() fabric.Message {
-	h := m.header
-	return fabric.Message{From: m.flow.link.from, Tag: h.Tag(), Data: h.Data(), Size: m.size, Ticket: m.ticket, HasData: h.Has(wire.WithData)}
+	h, from := m.header, m.flow.link.from
+	if m.sender != nil {
+		from = m.sender.handle
+	}
+	return fabric.Message{From: from, Tag: h.Tag(), Data: h.Data(), Size: m.size, Ticket: m.ticket, HasData: h.Has(wire.WithData)}
 }

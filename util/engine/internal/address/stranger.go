@@ -12,10 +12,14 @@ type stranger struct {
 	slot        uint32
 	credentials []handshake.Credential // of each handshake that showed its pseudonym
 	claimants   []claimant             // for the first credential: its instance, unless it is an alias, and then each claim
+	datagramKey *uint64                // of one that sends datagrams, and so proves nothing else
 }
 
 // proves demands the proof of every handshake, since a pseudonym can be stolen.
 func (s *stranger) proves(e Entry) bool {
+	if s.datagramKey != nil {
+		return *s.datagramKey == DatagramKey(e.secret())
+	}
 	for i := range s.credentials {
 		if c := &s.credentials[i]; !c.Proves(e.secret()) || c.MayBe(e.Name) != nil {
 			return false
@@ -74,11 +78,15 @@ func (x *strangerIndex) add(slot uint32, cred handshake.Credential) *stranger {
 
 // retire leaves only its instance to find a stranger by, for the vector's other endpoints.
 func (x *strangerIndex) retire(s *stranger) {
-	if pseudonym := s.credentials[0].Pseudonym; x.byPseudonym[pseudonym] == s {
-		delete(x.byPseudonym, pseudonym)
-	}
+	x.forgetPseudonym(s)
 	for i := 1; i < len(s.claimants); i++ {
 		x.unlink(&s.claimants[i])
+	}
+}
+
+func (x *strangerIndex) forgetPseudonym(s *stranger) {
+	if pseudonym := s.credentials[0].Pseudonym; x.byPseudonym[pseudonym] == s {
+		delete(x.byPseudonym, pseudonym)
 	}
 }
 

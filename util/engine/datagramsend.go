@@ -1,0 +1,171 @@
+package engine
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
+)
+
+// A datagram going down waits in the endpoint's one queue. As on a link, the first
+// of a burst leaves at once, and the rest leave together.
+
+// One Send of the port has at most so many packets, and stops at so many bytes.
+const (
+	batchPackets = 128
+	batchBytes   = 128 << 10
+)
+
+// A waiter is owed an OpReady.
+type waiter struct {
+	ch   *channel
+	peer fabric.Peer
+}
+
+// send takes a send whose flags and buffers have been checked.
+func (d *datagrams) send(ch *channel, buf []byte, s *fabric.SendOp) error {
+	ep, size := d.ep, len(buf)
+	for _, piece := range s.Rest {
+		size += len(piece)
+	}
+	p := ep.peer(s.To)
+	switch {
+	case s.Flags&(fabric.Delivered|fabric.Transmitted|fabric.Detach) != 0:
+		return invalid("Delivered, Transmitted and Detach do not apply to a datagram")
+	case size > d.largest:
+		return invalid("a datagram of %d bytes; the limit is %d (Limits.DatagramSize)", size, d.largest)
+	case p == nil:
+		return fabric.ErrBadPeer
+	case p.mailing == nil:
+		if err := d.findWay(p); err != nil {
+			return err
+		}
+	}
+	if s.Request == nil && ch.crowded(ch.sendCQ, isQuiet(s.Flags, s.Counter)) {
+		return ch.refuseCrowded(s.Flags, s.To)
+	}
+	if s.Request == nil && d.used >= ep.cfg.SendQueue {
+		if w := (waiter{ch, s.To}); s.Flags&fabric.NotifyReady != 0 && !slices.Contains(d.wantRoom, w) {
+			d.wantRoom = append(d.wantRoom, w)
+		}
+		return ch.again()
+	}
+
+	o := ch.newOperation(fabric.OpSend, s.To, s.Context, s.Flags)
+	o.tag, o.data, o.size = s.Tag, s.Data, size
+	o.setBuffer(buf)
+	o.addBuffers(s.Rest)
+	o.setCounter(s.Counter)
+	if s.Request != nil {
+		s.Request.(*request).add(o)
+	}
+	if s.Flags&fabric.Inject != 0 {
+		o.more().owned = ep.loop.Buffers.Get(size)
+		o.replaceBy(o.extra.owned)
+	}
+	o.takeRoom(&d.used)
+	o.enter(&d.queue, opMailing)
+	p.countSend(size)
+	p.orphans++
+	ep.pending++
+	switch {
+	case ep.pending >= batchPackets || d.used >= ep.cfg.SendQueue:
+		d.Flush()
+	case s.Flags&fabric.More != 0:
+		ep.loop.DeferFlush(&d.Output)
+	case !d.Deferred() || !ep.loop.MayDefer():
+		ep.loop.FlushSoon(&d.Output)
+	}
+	return nil
+}
+
+// InBurst implements [progress.Flusher].
+func (d *datagrams) InBurst() bool {
+	return d.burst.Follows(d.ep.loop.Polls()) && d.ep.loop.MayDefer()
+}
+
+// Flush implements [progress.Flusher].
+func (d *datagrams) Flush() {
+	for !d.blocked && !d.queue.Empty() {
+		d.stage()
+		sent, err := d.port.Send(d.staging, d.packets)
+		d.blocked = err == nil && sent < len(d.packets)
+		for range sent {
+			d.endSend(d.queue.First(), nil)
+		}
+		if err != nil {
+			d.endSend(d.queue.First(), err)
+		}
+		d.burst.Sent(d.ep.loop.Polls())
+	}
+}
+
+// stage makes packets of the first sends in the queue.
+func (d *datagrams) stage() {
+	data, packets, h := d.staging[:0], d.packets[:0], d.own
+	for o := d.queue.First(); o != nil && len(packets) < batchPackets && len(data) < batchBytes; o = o.inList.Next() {
+		m, start := d.ep.knownPeer(o.peer).mailing, len(data)
+		data = slices.Grow(data, wire.DatagramHeaderSize+o.size)[:start+wire.DatagramHeaderSize]
+		for _, piece := range o.pieces {
+			data = append(data, piece...)
+		}
+		h.Flags, h.Channel, h.Key, h.Tag, h.Data = messageFlags(o.flags), o.ch.number, m.key, o.tag, o.data
+		h.ReplyKey = cmp.Or(m.knownBy, d.own.ReplyKey)
+		h.Put(data[start:])
+		packets = append(packets, Packet{&m.to, len(data) - start})
+	}
+	d.staging, d.packets = data, packets
+}
+
+func (d *datagrams) writable() {
+	d.blocked = false
+	d.ep.loop.FlushSoon(&d.Output)
+}
+
+// endSend is complete for a datagram.
+func (d *datagrams) endSend(o *operation, err error) {
+	ep, ch, p := d.ep, o.ch, d.ep.knownPeer(o.peer)
+	if o.moved = o.size; err != nil {
+		o.moved = 0
+		p.traffic.Errors++
+		err = &fabric.OpError{Op: o.kind.String(), Peer: o.peer, Addr: p.mailing.to.Remote.String(), Err: err}
+		if !errors.Is(err, fabric.ErrCanceled) && (o.request == nil || ep.closing) {
+			ep.noteFailure(ch, o.peer, err, o.flags&fabric.Quiet != 0 && o.counter == nil)
+		}
+	}
+	if o.counter != nil {
+		o.counter.count(err)
+	}
+	if o.flags&fabric.Quiet == 0 || err != nil || o.request != nil {
+		c := ch.completion(o.request, ch.sendCQ, err)
+		c.Context, c.Peer, c.Tag, c.Data, c.Len, c.Size = o.context, o.peer, o.tag, o.data, o.moved, o.size
+		c.Offset, c.Op, c.HasData = 0, fabric.OpSend, false
+	}
+	if o.request != nil {
+		o.request.remove(o)
+	}
+	if o.hasRoom {
+		d.used--
+	}
+	p.orphans--
+	ep.pending--
+	for _, f := range ep.flushes {
+		f.ended(d.standFor(p), o.seq, ch.forFlush(err))
+	}
+	ep.recycle(o)
+	if len(d.wantRoom) > 0 && d.used < ep.cfg.SendQueue {
+		for _, w := range d.wantRoom {
+			w.ch.raise(w.ch.sendCQ, fabric.Completion{Op: fabric.OpReady, Peer: w.peer})
+		}
+		d.wantRoom = d.wantRoom[:0]
+	}
+}
+
+// abandon ends the sends that the medium had no room for within the linger time.
+func (d *datagrams) abandon() {
+	for o := range d.queue.All() {
+		d.endSend(o, d.ep.lingerOver())
+	}
+}
