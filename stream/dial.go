@@ -2,7 +2,6 @@ package stream
 
 import (
 	"context"
-	"errors"
 	"net"
 	"net/netip"
 
@@ -32,10 +31,7 @@ func (m *Mux) Dial(ctx context.Context, address string) (net.Conn, error) {
 	if key := m.key(); key != "" {
 		name = name.WithKey(key)
 	}
-	c, err := m.dial(ctx, name)
-	if errors.Is(err, errGivenUp) && m.detoursLeft > 0 && name.Parts().WellKnown != "" {
-		return m.dialAround(ctx, address)
-	}
+	c, err := m.dialAround(ctx, name)
 	if err != nil {
 		return nil, opError("dial", nil, Addr{Name: name}, err)
 	}

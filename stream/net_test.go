@@ -276,3 +276,22 @@ func relayOne(t *testing.T, relay net.Listener, address string, answers *sync.Mu
 		answers.Unlock()
 	}
 }
+
+func TestSuccessorWithANewKey(t *testing.T) {
+	cfg := config("sockets")
+	cfg.Key, cfg.Hints.Config.Encrypt = "barley", true
+	client, l := openMux(t, "", cfg), listen(t, cfg)
+	s, address := stack{dial: client.Dial}, l.Addr().String()
+	for _, cfg.Key = range []string{"barley", "rye", "oats"} {
+		s.connect(t, address, l) // which keeps the link
+		require.NoError(t, l.Close())
+		var err error
+		l, err = stream.Listen(address, cfg)
+		require.NoError(t, err)
+		closeLater(t, l)
+		require.NoError(t, client.SetKeys(cfg.Key))
+	}
+	dialed, accepted := s.connect(t, address, l)
+	require.NotNil(t, dialed.(*stream.Conn).TLS())
+	require.True(t, accepted.RemoteAddr().(stream.Addr).AddrPort.Addr().IsLoopback())
+}

@@ -2,9 +2,12 @@ package stream
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"syscall"
+
+	"github.com/weft-fabric/weft/fabric"
 )
 
 // A server that has given up its address keeps its links while their connections drain. A dial
@@ -19,26 +22,29 @@ const maxDetours = 8
 
 var errGivenUp = fmt.Errorf("%w: the endpoint no longer listens, and this side's link to it is still up", syscall.ECONNREFUSED)
 
-// dialAround dials from the mux's second endpoint.
-func (m *Mux) dialAround(ctx context.Context, address string) (net.Conn, error) {
+// dialAround is dial, from a further endpoint for each server that has given the address up.
+func (m *Mux) dialAround(ctx context.Context, name fabric.Name) (*Conn, error) {
+	c, err := m.dial(ctx, name)
+	if !errors.Is(err, errGivenUp) || m.detoursLeft == 0 || name.Parts().WellKnown == "" {
+		return c, err
+	}
 	next, err := m.openDetour()
 	if err != nil {
-		return nil, opError("dial", nil, nil, err)
+		return nil, err
 	}
-	return next.Dial(ctx, address)
+	return next.dialAround(ctx, name)
 }
 
 func (m *Mux) openDetour() (*Mux, error) {
 	m.detouring.Lock()
 	defer m.detouring.Unlock()
 	m.mu.Lock()
-	closed := m.closed
+	closed, cfg := m.closed, m.cfg
 	m.mu.Unlock()
 	if closed {
 		return nil, net.ErrClosed
 	}
 	if m.detour == nil {
-		cfg := m.cfg
 		cfg.DialOnly = true
 		next, err := open("", cfg)
 		if err != nil {
