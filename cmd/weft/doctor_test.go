@@ -170,6 +170,9 @@ func TestDoctorAmongHosts(t *testing.T) {
 	require.Equal(t, []string{"shm", "sockets", "sockets"}, []string{c.pairs[0].Path, c.pairs[1].Path, c.pairs[2].Path})
 	c.found(t, "no-shared-memory", warning, 2)
 	c.found(t, "not-encrypted", notice, 0, 1, 2)
+	c = job(0, "2:WEFT_ENCRYPT=on")
+	require.Equal(t, []bool{false, true, true}, []bool{c.pairs[0].Encrypted, c.pairs[1].Encrypted, c.pairs[2].Encrypted})
+	require.NotContains(t, c.findings, "not-encrypted")
 
 	const dials = "iifname eth0 tcp flags == syn "
 	filter(other, dials+"drop")

@@ -152,7 +152,7 @@ func (d *diagnosis) judgeConnection(p pairResult) {
 	between := d.who(p.From) + " and " + d.who(p.To)
 	switch {
 	case p.NotAdmitted:
-		d.add(problem, "not-admitted", p.To, between+" refuse each other: "+p.Failure, "give all ranks one build and the same WEFT_ENCRYPT, and see that the address leads to that rank")
+		d.add(problem, "not-admitted", p.To, between+" refuse each other: "+p.Failure, "give all ranks one build, and see that the address leads to that rank")
 	case p.Step == stepConnect:
 		d.add(problem, "no-link", p.To, between+" cannot connect: "+p.Failure, "give all ranks a transport in common (WEFT_PROVIDER, WEFT_TRANSPORTS); "+seeVerbose)
 	case p.Failure == errAltered.Error():
@@ -260,7 +260,7 @@ func (d *diagnosis) judgeEncryption() {
 	for _, p := range d.pairs {
 		if p.Path != "" && p.Path != "shm" && !p.Encrypted && d.places[p.From].Host != d.places[p.To].Host {
 			d.note(finding{Severity: notice, Kind: "not-encrypted", Ranks: []int{p.From, p.To}, Text: "traffic between hosts is not encrypted",
-				Remedy: "unless you trust the network, set WEFT_ENCRYPT=on"})
+				Remedy: "unless you trust the network, set WEFT_ENCRYPT=on; RDMA devices are then not used"})
 		}
 	}
 }
