@@ -23,7 +23,7 @@ func cancelCases() []*spec {
 		{name: "cancel/send", guarantee: peekClaimCancel, variants: everyWay, body: cancelSend,
 			checks: "an unmatched large send can be cancelled, and is then never received"},
 		{name: "cancel/race-receive", guarantee: peekClaimCancel, variants: everyWay, body: cancelRacesReceive,
-			checks: "a receive that is cancelled as its message comes has all the data, or none, which goes to the next"},
+			checks: "a receive that is cancelled as its message comes has all the data, or leaves all to the next and is then untouched"},
 		{name: "cancel/race-send", guarantee: peekClaimCancel, variants: mixed, queue: 2, body: cancelRacesSend,
 			checks: "a send that is cancelled as it is matched is received if, and only if, it succeeds"},
 		{name: "cancel/stalled", guarantee: peekClaimCancel, variants: []variant{procs}, body: cancelStalled,

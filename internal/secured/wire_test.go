@@ -59,11 +59,11 @@ func TestVariableEncryptsStreams(t *testing.T) {
 	t.Setenv("WEFT_ENCRYPT", " On ")
 	cfg := stream.Config{Hints: fabric.Hints{Provider: "sockets"}, Key: "key"}
 	l := must(stream.Listen("127.0.0.1:0", cfg))
-	defer l.Close()
+	defer func() { _ = l.Close() }()
 	var seen text
 	out := must(stream.Dial(t.Context(), proxy(t, l.Addr().String(), func(d, s net.Conn) { relay(duplex{io.TeeReader(d, &seen), d}, s) }), cfg))
 	in := must(l.Accept())
-	defer in.Close()
+	defer func() { _ = in.Close() }()
 	must(io.WriteString(out, marker))
 	require.NoError(t, out.Close())
 	require.Equal(t, marker, string(must(io.ReadAll(in))))
@@ -205,7 +205,7 @@ const (
 func TestNoWayDownToTheClear(t *testing.T) {
 	b := server(t, encrypted, "")
 	old := must(net.Dial("tcp", b.address()))
-	defer old.Close()
+	defer func() { _ = old.Close() }()
 	must(io.WriteString(old, firstHello))
 	require.Equal(t, verdictVersion, string(must(io.ReadAll(old))))
 	b.logs("cannot encrypt")
