@@ -30,6 +30,7 @@ const (
 	Operations                      // [Endpoint.PeerStats] and, if its transports can, [Endpoint.SetListening]
 	Datagram                        // [EndpointConfig.Datagram]
 	Multicast                       // [Joiner]
+	Triggers                        // [Triggered]
 )
 
 var capNames = []string{
@@ -38,6 +39,7 @@ var capNames = []string{
 	"encryption",
 	"operations",
 	"datagram", "multicast",
+	"triggers",
 }
 
 // Has reports whether c holds all of want.

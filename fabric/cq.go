@@ -78,9 +78,11 @@ const (
 	OpCollective
 	// OpRequest ends a round for which [Request.Notify] was called.
 	OpRequest
+	// OpAdd ends a [Triggered.AddAfter].
+	OpAdd
 )
 
-var opNames = [...]string{"event", "send", "recv", "read", "write", "atomic", "remote write", "release", "peer lost", "ready", "collective", "request"}
+var opNames = [...]string{"event", "send", "recv", "read", "write", "atomic", "remote write", "release", "peer lost", "ready", "collective", "request", "add"}
 
 func (o Op) String() string {
 	if int(o) < len(opNames) {

@@ -40,6 +40,8 @@ type EndpointConfig struct {
 	SendQueue int
 	// RecvQueue bounds the unfinished receives on each channel. Default 65536.
 	RecvQueue int
+	// TriggerQueue bounds the unfinished [Triggered] posts on each channel. Default 65536.
+	TriggerQueue int
 	// EagerLimit is the size of the largest message that is sent before a
 	// receive asks for it. Half of the peer's Window also bounds it. Default 16 KiB.
 	// With the default, a larger message goes early too if there is credit for it: up to
@@ -98,6 +100,8 @@ type Channel interface {
 	// region. The operand and op.Compare are copied by the post. An [AtomicRead]
 	// has no operand, and reads as many elements as op.Result holds.
 	Atomic(operand []byte, op AtomicOp) error
+
+	Triggered
 
 	// NewRequest returns a request for this channel's posts.
 	NewRequest() (Request, error)

@@ -32,6 +32,8 @@ var (
 	ErrUnconfirmed = errors.New("canceled before the peer answered, so it may have taken effect")
 	// ErrUndelivered reports sends that had succeeded, and that the peer may never get.
 	ErrUndelivered = errors.New("messages that were sent may not have arrived")
+	// ErrNotStarted ends an operation whose [Trigger] counted an error, or was closed. It wraps that cause.
+	ErrNotStarted = errors.New("not started, since what it waited for has failed")
 	// ErrTruncated ends a receive whose buffer was shorter than the message.
 	ErrTruncated = errors.New("message truncated")
 	// ErrBadPeer reports a handle that was removed, reclaimed or never issued.

@@ -46,7 +46,7 @@ func (r *rank) settings(tune func(*settings)) settings {
 	if r.minimum {
 		queue := max(r.spec.queue, 1)
 		s.domain.UnexpectedBytes, s.cq.Size = 1, queue
-		s.endpoint = fabric.EndpointConfig{SendQueue: queue, RecvQueue: queue, EagerLimit: 1, Window: 1, Depth: 1, Announcements: 1}
+		s.endpoint = fabric.EndpointConfig{SendQueue: queue, RecvQueue: queue, TriggerQueue: queue, EagerLimit: 1, Window: 1, Depth: 1, Announcements: 1}
 	}
 	for _, f := range []func(*settings){r.spec.tune, tune} {
 		if f != nil {

@@ -132,7 +132,7 @@ func cancelAll(ops []*operation) {
 			o.withdraw(fabric.ErrCanceled)
 		case o.state == opMailing:
 			o.ch.ep.datagrams.endSend(o, fabric.ErrCanceled)
-		case o.state == opParked || o.state == opQueued:
+		case o.state == opParked || o.state == opQueued || o.state == opArmed:
 			o.complete(fabric.ErrCanceled)
 		default:
 			o.link.cancel(o)

@@ -64,6 +64,7 @@ type channel struct {
 	unparkJob func()
 	readyDue  map[fabric.Peer]bool // see refuseCrowded
 	arrivals  counter              // see CountArrivals
+	triggered int                  // places in the trigger queue that are used
 
 	inEndpoint container.Node[channel]
 }

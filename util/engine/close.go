@@ -73,6 +73,7 @@ func (ep *endpoint) close() (first bool, err error) {
 
 // beginClose refuses new posts, and gives up receiving.
 func (ep *endpoint) beginClose() chan struct{} {
+	ep.triggers.close()
 	ep.closing = true
 	ep.closure = closure{deadline: ep.lingerDeadline(), finished: make(chan struct{})}
 	ep.noteUnreadFailures()
@@ -81,12 +82,12 @@ func (ep *endpoint) beginClose() chan struct{} {
 	for ch := range ep.channels() {
 		ch.closed = true
 		unstarted = append(unstarted, ch.operations(func(o *operation) bool {
-			return o.state == opPosted || o.state == opDiscarding || o.state == opParked && (o.kind == fabric.OpRecv || o.needsRoom())
+			return o.state == opPosted || o.state == opDiscarding || o.state == opArmed || o.state == opParked && (o.kind == fabric.OpRecv || o.needsRoom())
 		})...)
 	}
 	slices.SortStableFunc(unstarted, byAge)
 	for _, o := range unstarted {
-		if o.state != opParked {
+		if o.state != opParked && o.state != opArmed {
 			o.withdraw(fabric.ErrClosed)
 		} else {
 			o.complete(fabric.ErrClosed)

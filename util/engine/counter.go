@@ -11,6 +11,11 @@ import (
 type counter interface {
 	// count takes the end of an operation. The lock of that operation's loop is held.
 	count(err error)
+	// increase is Add, under such a lock. It fails if the counter is closed.
+	increase(n uint64) error
+	// arm and disarm add and remove a trigger, under the lock of its loop.
+	arm(*trigger)
+	disarm(*trigger)
 }
 
 // A tally is what both kinds of counter keep.
@@ -18,6 +23,8 @@ type tally struct {
 	successes, errors uint64
 	latest            error
 	closed            bool
+	triggers          triggerHeap
+	armed             uint64 // triggers so far
 }
 
 func (t *tally) add(err error) {
@@ -27,6 +34,14 @@ func (t *tally) add(err error) {
 		t.errors++
 		t.latest = err
 	}
+}
+
+func (t *tally) addOpen(n uint64) error {
+	if t.closed {
+		return failure("counter", fabric.ErrClosed)
+	}
+	t.successes += n
+	return nil
 }
 
 func (t *tally) takeErrors() (n uint64, latest error) {
@@ -94,8 +109,27 @@ func (ep *endpoint) OpenCounter() (fabric.Counter, error) {
 
 func (c *endpointCounter) count(err error) {
 	c.add(err)
-	c.ep.loop.Wake(&c.signal)
+	c.changed()
 }
+
+func (c *endpointCounter) changed() {
+	c.ep.loop.Wake(&c.signal)
+	if len(c.triggers) > 0 {
+		c.setOff(true)
+	}
+}
+
+func (c *endpointCounter) increase(n uint64) error {
+	defer c.changed()
+	return c.addOpen(n)
+}
+
+func (c *endpointCounter) arm(t *trigger) {
+	c.push(t)
+	c.setOff(true)
+}
+
+func (c *endpointCounter) disarm(t *trigger) { c.pull(t) }
 
 // Reached implements [progress.Condition].
 func (c *endpointCounter) Reached(threshold uint64) bool {
@@ -118,7 +152,7 @@ func (c *endpointCounter) Add(n uint64) {
 	loop := c.ep.loop
 	loop.Lock()
 	c.successes += n
-	loop.Wake(&c.signal)
+	c.changed()
 	loop.Unlock()
 }
 
@@ -143,6 +177,6 @@ func (c *endpointCounter) Close() error {
 	c.ep.loop.Lock()
 	defer c.ep.loop.Unlock()
 	err := c.close()
-	c.ep.loop.Wake(&c.signal)
+	c.changed()
 	return err
 }

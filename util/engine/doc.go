@@ -42,5 +42,6 @@
 //  2. endpoint.registering, which keeps the ports open while a device registers memory.
 //
 // Five may be taken under it, and each guards only its own fields: those of
-// addressVector, address.Vector, memory.Table, route.Memory and domainCounter.
+// addressVector, address.Vector, memory.Table, route.Memory and domainCounter. That of
+// an endpoint's triggers comes last of all.
 package engine

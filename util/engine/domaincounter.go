@@ -60,6 +60,7 @@ func (c *domainCounter) change(f func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	f()
+	c.setOff(false)
 	for _, s := range c.sleepers {
 		if c.reached(s.threshold) || c.closed {
 			s.wake()
@@ -70,6 +71,21 @@ func (c *domainCounter) change(f func()) {
 func (c *domainCounter) count(err error) { c.change(func() { c.add(err) }) }
 
 func (c *domainCounter) Add(n uint64) { c.change(func() { c.successes += n }) }
+
+func (c *domainCounter) increase(n uint64) (err error) {
+	c.change(func() { err = c.addOpen(n) })
+	return err
+}
+
+func (c *domainCounter) arm(t *trigger) {
+	t.owner.bePolled()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.push(t)
+	c.setOff(true) // only t can be due
+}
+
+func (c *domainCounter) disarm(t *trigger) { c.change(func() { c.pull(t) }) }
 
 func (c *domainCounter) Close() (err error) {
 	c.change(func() { err = c.close() })

@@ -88,6 +88,7 @@ type endpoint struct {
 	spareFlushes  container.Pool[flush]
 	spareInjects  [][]inject
 	lone          loneFrame
+	triggers      triggers
 }
 
 // laterEndpointMethods keeps the fallback methods deeper than those of channel.
@@ -168,6 +169,7 @@ func (ep *endpoint) start(listen netip.AddrPort) (err error) {
 		sendCQ: sendCQ, recvCQ: ep.cqs[1].state.Load(), recvLimit: ep.cfg.RecvQueue,
 	}
 	ep.addChannel(&ep.channel)
+	ep.triggers.ep = ep
 	ep.openLogs()
 	d.lastScope++
 	ep.scope, ep.errorLimit = d.lastScope, max(sendCQ.size, leastUnhandled)

@@ -56,6 +56,7 @@ func (ep *endpoint) flush(ctx context.Context, h fabric.Peer) error {
 	if ep.closing {
 		return failure("flush", fabric.ErrClosed)
 	}
+	ep.triggers.catchUp()
 	ep.loop.FlushDeferred()
 	var p *peer
 	pending := ep.pending

@@ -51,6 +51,7 @@ type link struct {
 	standIns int
 	cancels  cancels
 	delivery delivery
+	armed    container.List[operation] // see triggered.go
 
 	conn  *Conn // the one that is admitted, or being dialed
 	setup linkSetup
@@ -244,7 +245,7 @@ func (l *link) endAll() {
 
 // operations returns all that the link has, in the order of posting.
 func (l *link) operations() (ops []*operation) {
-	lists := []*container.List[operation]{&l.out.leaving, &l.out.bulk, &l.delivery.confirming, &l.active, &l.accesses.queue}
+	lists := []*container.List[operation]{&l.out.leaving, &l.out.bulk, &l.delivery.confirming, &l.active, &l.accesses.queue, &l.armed}
 	for _, f := range l.flows {
 		lists = append(lists, &f.queue, &f.fenced, &f.parked)
 	}

@@ -99,6 +99,11 @@ func (l *link) takeOver(dialing *link) {
 	dialing.cancelSetup()
 	dialing.err = errMerged
 	for _, o := range dialing.operations() {
+		if o.state == opArmed {
+			o.useLink(l)
+			o.enter(&l.armed, opArmed)
+			continue
+		}
 		f := l.flow(o.flow.number)
 		o.useLink(l)
 		o.flow = f

@@ -53,6 +53,7 @@ const (
 	opDiscarding         // a receive with Discard
 	opStandIn            // see standin.go
 	opMailing            // a datagram that has not left: see datagramsend.go
+	opArmed              // waits for a counter, before the top of its column: see trigger.go
 )
 
 // An operation is one post from its start to its end or, if ch is nil, a stand-in
@@ -116,6 +117,8 @@ type extra struct {
 	opened   bool   // a write's first frame has been queued
 
 	announcedInject bool // it counts among its flow's injects
+
+	trigger *trigger
 
 	served
 	cancellation
@@ -240,8 +243,12 @@ func (o *operation) wireID() uint64 {
 // complete ends an operation of the caller's. The completion goes to its request, or
 // else to its counter and to the CQ or the handler.
 func (o *operation) complete(err error) {
-	if o.state == opStandIn {
+	switch o.state {
+	case opStandIn:
 		o.endStandIn(err)
+		return
+	case opArmed:
+		o.endArmed(err)
 		return
 	}
 	if o.match.unsettled() && !o.settle(err) {
@@ -385,6 +392,9 @@ func (ep *endpoint) reset(o *operation) {
 		ep.ids.Remove(o.id)
 	}
 	if o.hasExtra {
+		if t := o.extra.trigger; t != nil {
+			t.free()
+		}
 		ep.loop.Buffers.Put(o.extra.owned)
 		clear(o.extra.local)
 		*o.extra = extra{local: o.extra.local[:0]}

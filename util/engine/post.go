@@ -133,8 +133,11 @@ func (ch *channel) afterHandlers(f func()) {
 }
 
 // takeRoom has an operation count against a queue, unless a request takes its
-// completion. A detached one leaves its request here.
+// completion or it has a trigger. A detached one leaves its request here.
 func (o *operation) takeRoom(used *int) {
+	if o.isTriggered() {
+		return
+	}
 	if o.request != nil {
 		if o.flags&fabric.Detach == 0 {
 			return

@@ -40,7 +40,7 @@ var realWorld = world{
 // engineCaps are those that the engine gives to any transport.
 const engineCaps = fabric.Messages | fabric.Tagged | fabric.RMA | fabric.Atomics | fabric.Counters | fabric.MultiRecv |
 	fabric.Requests | fabric.DomainObjects | fabric.SplitCQ | fabric.SendOptions | fabric.OrderedAtomics | fabric.PausedPeers |
-	fabric.DialOnly | fabric.Operations | fabric.Encryption
+	fabric.DialOnly | fabric.Operations | fabric.Encryption | fabric.Triggers
 
 type provider struct {
 	fabric.UnsupportedProvider
