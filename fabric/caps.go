@@ -31,6 +31,7 @@ const (
 	Datagram                        // [EndpointConfig.Datagram]
 	Multicast                       // [Joiner]
 	Triggers                        // [Triggered]
+	Connected                       // [EndpointConfig.Connected] and [Connector]
 )
 
 var capNames = []string{
@@ -40,6 +41,7 @@ var capNames = []string{
 	"operations",
 	"datagram", "multicast",
 	"triggers",
+	"connected",
 }
 
 // Has reports whether c holds all of want.

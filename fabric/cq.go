@@ -80,9 +80,19 @@ const (
 	OpRequest
 	// OpAdd ends a [Triggered.AddAfter].
 	OpAdd
+	// OpConnectRequest asks for [Connector.Accept] or Reject. Len is that of the dialer's private data.
+	OpConnectRequest
+	// OpConnect ends a [Connector.Connect] or an Accept. Len is that of the other side's private data.
+	OpConnect
+	// OpShutdown tells, once, of the end of a connection whose OpConnect had succeeded. It
+	// follows the ends of its operations. Err is the cause, or nil after this side's Shutdown.
+	OpShutdown
 )
 
-var opNames = [...]string{"event", "send", "recv", "read", "write", "atomic", "remote write", "release", "peer lost", "ready", "collective", "request", "add"}
+var opNames = [...]string{
+	"event", "send", "recv", "read", "write", "atomic", "remote write", "release", "peer lost", "ready", "collective", "request", "add",
+	"connect request", "connect", "shutdown",
+}
 
 func (o Op) String() string {
 	if int(o) < len(opNames) {

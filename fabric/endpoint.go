@@ -32,6 +32,11 @@ type EndpointConfig struct {
 	// [Limits.DatagramSize] bytes, arrives whole or not at all, and perhaps twice or out of order. A send
 	// completes when it has left. Its peers are datagram endpoints too. It needs [Datagram].
 	Datagram bool
+	// Connected makes an endpoint that talks only over connections: see [Connector]. Unless it is
+	// DialOnly, it listens for them. It needs the capability [Connected].
+	Connected bool
+	// Backlog bounds the requests for a connection that await their answer. More are refused. Default 1024.
+	Backlog int
 	// ReportLoss raises an [OpPeerLost] completion whenever a link goes down.
 	ReportLoss bool
 
@@ -152,6 +157,7 @@ type ChannelConfig struct {
 type Endpoint interface {
 	Channel
 	Joiner
+	Connector
 
 	// Name is what peers insert to reach this endpoint.
 	Name() Name

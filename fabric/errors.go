@@ -46,6 +46,8 @@ var (
 	ErrPeerClosed = errors.New("it closed its endpoint")
 	// ErrNotAdmitted reports a handshake that one side refused.
 	ErrNotAdmitted = errors.New("not admitted")
+	// ErrRejected is the cause of an ErrPeerLost whose listener called [Connector.Reject].
+	ErrRejected = errors.New("it rejected the connection")
 	// ErrProtocol reports bytes from a peer that break the wire protocol.
 	ErrProtocol = errors.New("protocol violation")
 

@@ -72,6 +72,7 @@ type Limits struct {
 	AtomicSize int // bytes of operand in one atomic
 
 	DatagramSize int // bytes in one message of a datagram endpoint; 0 without [Datagram]
+	PrivateData  int // bytes that each side of a connection may send with its request or answer
 }
 
 // Open opens a domain of the provider, with i.Config.

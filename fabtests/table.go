@@ -99,6 +99,6 @@ var table = sync.OnceValue(func() []*spec {
 		requestWaitCases(), detachCases(), domainCases(), splitCases(), optionCases(),
 		datagramCases(),
 		limitCases(), pausedCases(), operationCases(),
-		triggerCases(),
+		triggerCases(), connectedCases(),
 	)
 })

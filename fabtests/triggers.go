@@ -25,6 +25,8 @@ func triggerCases() []*spec {
 		{name: "triggers/misuse", guarantee: bounded, variants: oneRank, ranks: 1, body: triggerMisuse,
 			tune:   func(s *settings) { s.endpoint.TriggerQueue = 1 },
 			checks: "a wrong trigger is refused, a full queue of them is back-pressure, and it holds up no other post"},
+		{name: "datagram/triggers", guarantee: once, variants: oneRank, ranks: 1, needs: fabric.Datagram, bare: true, body: overDatagrams(triggeredDatagrams),
+			checks: "a datagram waits for its trigger too, within the limits of its kind"},
 		{name: "triggers/cost", guarantee: bounded, variants: []variant{procs, single}, body: triggersAllocateNothing,
 			checks: "a triggered message allocates nothing"},
 	})
@@ -227,8 +229,23 @@ func triggerMisuse(r *rank) {
 	}
 }
 
+func triggeredDatagrams(r *rank) {
+	c, op := r.counter(), fabric.SendOp{To: r.peers[0], Tag: 1}
+	require.ErrorIs(r, r.ep.SendAfter(after(c, 1), make([]byte, r.info.Limits.DatagramSize+1), op), fabric.ErrInvalid)
+	require.ErrorIs(r, r.ep.WriteAfter(after(c, 1), nil, fabric.RMAOp{Peer: op.To}), fabric.ErrNotSupported)
+	require.NoError(r, r.ep.SendAfter(after(c, 1), pattern(1, 8), op))
+	r.staysQuiet()
+	c.Add(1)
+	r.ok(fabric.OpSend, 0)
+	r.expect(fabric.AnyPeer, 1, 8)
+}
+
 func triggersAllocateNothing(r *rank) {
 	buf := make([]byte, 8)
+	r.both(func() { r.give(r.other, 1, 8) }, func() { // the first message that has to wait fills a pool
+		r.arrival(fabric.RecvOp{Tag: 1})
+		r.expect(r.other, 1, 8)
+	})
 	for _, c := range []fabric.Counter{r.counter(), r.domainCounter()} {
 		var next uint64
 		r.allocatesNothing("triggered sends", func() {

@@ -76,6 +76,7 @@ func completeEndpoint(c *fabric.EndpointConfig) error {
 	err := errors.Join(
 		setting("SendQueue", &c.SendQueue, 16384),
 		setting("RecvQueue", &c.RecvQueue, 65536),
+		setting("Backlog", &c.Backlog, 1024),
 		setting("TriggerQueue", &c.TriggerQueue, 65536),
 		setting("EagerLimit", &c.EagerLimit, 16<<10),
 		setting("Window", &c.Window, defaultWindow),

@@ -122,6 +122,8 @@ func (ep *endpoint) useDatagrams() error {
 		return fmt.Errorf("%w: datagrams are not encrypted, and the domain demands that (Encrypt, TLS or WEFT_ENCRYPT); use a reliable endpoint", fabric.ErrNotSupported)
 	case m == nil:
 		return fmt.Errorf("%w: the provider lacks the capability %v; use sockets or auto", fabric.ErrNotSupported, fabric.Datagram)
+	case ep.cfg.Connected:
+		return invalid("Datagram and Connected exclude each other")
 	case ep.cfg.DialOnly:
 		return invalid("Datagram and DialOnly exclude each other")
 	}

@@ -30,18 +30,9 @@ func (d *datagrams) send(ch *channel, buf []byte, s *fabric.SendOp) error {
 	for _, piece := range s.Rest {
 		size += len(piece)
 	}
-	p := ep.peer(s.To)
-	switch {
-	case s.Flags&(fabric.Delivered|fabric.Transmitted|fabric.Detach) != 0:
-		return invalid("Delivered, Transmitted and Detach do not apply to a datagram")
-	case size > d.largest:
-		return invalid("a datagram of %d bytes; the limit is %d (Limits.DatagramSize)", size, d.largest)
-	case p == nil:
-		return fabric.ErrBadPeer
-	case p.mailing == nil:
-		if err := d.findWay(p); err != nil {
-			return err
-		}
+	p, err := d.addressee(s.To, s.Flags, size)
+	if err != nil {
+		return err
 	}
 	if s.Request == nil && ch.crowded(ch.sendCQ, isQuiet(s.Flags, s.Counter)) {
 		return ch.refuseCrowded(s.Flags, s.To)
@@ -65,20 +56,41 @@ func (d *datagrams) send(ch *channel, buf []byte, s *fabric.SendOp) error {
 		o.more().owned = ep.loop.Buffers.Get(size)
 		o.replaceBy(o.extra.owned)
 	}
+	d.enqueue(o, p)
+	return nil
+}
+
+// addressee returns the peer of a datagram that can be sent.
+func (d *datagrams) addressee(to fabric.Peer, flags fabric.Flags, size int) (*peer, error) {
+	p := d.ep.peer(to)
+	switch {
+	case flags&(fabric.Delivered|fabric.Transmitted|fabric.Detach) != 0:
+		return nil, invalid("Delivered, Transmitted and Detach do not apply to a datagram")
+	case size > d.largest:
+		return nil, invalid("a datagram of %d bytes; the limit is %d (Limits.DatagramSize)", size, d.largest)
+	case p == nil:
+		return nil, fabric.ErrBadPeer
+	case p.mailing == nil:
+		return p, d.findWay(p)
+	}
+	return p, nil
+}
+
+func (d *datagrams) enqueue(o *operation, p *peer) {
+	ep := d.ep
 	o.takeRoom(&d.used)
 	o.enter(&d.queue, opMailing)
-	p.countSend(size)
+	p.countSend(o.size)
 	p.orphans++
 	ep.pending++
 	switch {
 	case ep.pending >= batchPackets || d.used >= ep.cfg.SendQueue:
 		d.Flush()
-	case s.Flags&fabric.More != 0:
+	case o.flags&fabric.More != 0:
 		ep.loop.DeferFlush(&d.Output)
 	case !d.Deferred() || !ep.loop.MayDefer():
 		ep.loop.FlushSoon(&d.Output)
 	}
-	return nil
 }
 
 // InBurst implements [progress.Flusher].

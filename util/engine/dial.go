@@ -45,6 +45,10 @@ func (l *link) dial() {
 	switch {
 	case err != nil:
 		l.fail(err)
+	case l.peer.connection != nil:
+		l.fail(l.peer.connection.err)
+	case ep.cfg.Connected && !ep.isSelf(e):
+		l.fail(errNoConnection)
 	case e.Name.IsZero():
 		l.fail(lost(errNoAddress))
 	case ep.isSelf(e):

@@ -28,12 +28,14 @@ type endpointSetup struct {
 	numIncoming int
 	byInstance  map[handshake.Instance]*link // by who is at the other end; aliases are left out
 	inquiries   inquiries
+	unanswered  int // see connection.go
 }
 
 // An admission is the state of an accepted connection until it is admitted.
 type admission struct {
 	acceptor  *handshake.Acceptor
 	applicant *handshake.Applicant // once it has proved itself
+	request   *connection          // that it has asked for, in connWaiting
 
 	inquiring bool   // it waits for inquiries, in connWaiting
 	oldLink   *link  // that it waits for, in connWaiting
@@ -166,7 +168,7 @@ func (c *Conn) sendProof() error {
 	if err := c.admitTransport(); err != nil {
 		return err
 	}
-	if other := ep.setup.byInstance[peer]; other != nil && other.err == nil {
+	if other := ep.setup.byInstance[peer]; other != nil && other.err == nil || ep.cfg.Connected {
 		c.sendHandshake(c.dialer.ProveAsAlias(ep.nextTerms()))
 		return nil
 	}
@@ -181,6 +183,7 @@ func (c *Conn) onWelcome() error {
 	}
 	l := c.link
 	l.explainRoute(c)
+	l.peer.connection.hear(c.dialer)
 	l.establish(c, c.dialer.Version(), c.dialer.Terms())
 	l.loop.Later(l.retryPendingConn)
 	return nil
@@ -204,10 +207,10 @@ func (ep *endpoint) accept(h *Host, wire Link) *Conn {
 
 // endHandshake frees what the handshake needed, however it has ended.
 func (c *Conn) endHandshake() {
-	if c.admission != nil {
-		s := &c.host.ep.setup
-		s.incoming.Remove(&c.inIncoming)
-		s.numIncoming--
+	if a := c.admission; a != nil && a.request != nil {
+		a.request.stopAsking()
+	} else if a != nil {
+		c.leaveIncoming()
 		c.stopInquiring()
 	}
 	if s := c.search; s != nil {
@@ -216,6 +219,12 @@ func (c *Conn) endHandshake() {
 	c.tls.stopHandshake()
 	c.dialer, c.search, c.route, c.admission = nil, nil, nil, nil
 	c.timer.Stop()
+}
+
+func (c *Conn) leaveIncoming() {
+	s := &c.host.ep.setup
+	s.incoming.Remove(&c.inIncoming)
+	s.numIncoming--
 }
 
 // dropIncoming drops all accepted connections that are not admitted yet, and the inquiries about them.
@@ -248,7 +257,9 @@ func (c *Conn) receiveAsAcceptor(data []byte) (rest []byte) {
 	case applicant != nil:
 		c.tls.restrict(&applicant.Credential)
 		c.admission.applicant = applicant
-		if !c.host.ep.inquireAbout(c) {
+		if applicant.Connects || c.host.ep.cfg.Connected {
+			c.onRequest()
+		} else if !c.host.ep.inquireAbout(c) {
 			c.resolve()
 		}
 	}
@@ -331,7 +342,7 @@ func (c *Conn) welcome(p *peer, applicant *handshake.Applicant) {
 		l.setInstance(applicant.Instance)
 	}
 	l.setup.reason = "the peer dialed, and this was the first transport that worked for it"
-	c.sendHandshake(handshake.Welcome(ep.nextTerms()))
+	c.sendHandshake(p.connection.welcome(ep.nextTerms()))
 	l.establish(c, applicant.Version, applicant.Terms)
 	if len(c.unsent) > 0 {
 		l.block() // until Writable has sent the rest of the welcome

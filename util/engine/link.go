@@ -131,6 +131,7 @@ func (l *link) establish(c *Conn, v handshake.Version, t handshake.Terms) {
 	}
 	l.unblock()
 
+	l.peer.connection.linkUp(l)
 	ep.stats.Links++
 	l.peer.traffic.LinksMade++
 	c.host.Log.Debug("link up", "peer", l.from, "link", c.wire)
@@ -241,6 +242,7 @@ func (l *link) endAll() {
 	}
 	p.link, p.lost = nil, l.err
 	l.reportLoss()
+	p.connection.linkGone(l)
 }
 
 // operations returns all that the link has, in the order of posting.

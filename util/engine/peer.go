@@ -20,6 +20,8 @@ type peer struct {
 	mailing  *mailing                // on a datagram endpoint
 	lost     error                   // why its last link went down
 
+	connection *connection // nil unless the handle is one
+
 	// See merge.go.
 	mergedInto *peer
 	merged     []*peer
@@ -70,7 +72,7 @@ func (ep *endpoint) addPeer(h fabric.Peer) *peer {
 
 // reclaim forgets a stranger that has no link and nothing queued.
 func (ep *endpoint) reclaim(p *peer) {
-	if p.link != nil || !p.messages.Empty() || ep.knownPeer(p.handle) != p || p.mergedInto != nil {
+	if p.link != nil || !p.messages.Empty() || ep.knownPeer(p.handle) != p || p.mergedInto != nil || p.connection != nil {
 		return
 	}
 	ep.releaseMerged(p)
@@ -173,6 +175,7 @@ func (ep *endpoint) PeerInfo(h fabric.Peer) (fabric.PeerInfo, error) {
 		info.Path, info.Remote = ep.datagrams.path, p.mailing.to.Remote
 	case l != nil:
 		info.State = fabric.LinkConnecting
+		p.connection.describe(&info)
 	case p.lost != nil:
 		info.State = fabric.LinkDown
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/env"
 	"github.com/weft-fabric/weft/internal/netif"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 	"github.com/weft-fabric/weft/util/engine/internal/memory"
 	"github.com/weft-fabric/weft/util/engine/internal/progress"
 	"github.com/weft-fabric/weft/util/engine/internal/route"
@@ -40,7 +41,7 @@ var realWorld = world{
 // engineCaps are those that the engine gives to any transport.
 const engineCaps = fabric.Messages | fabric.Tagged | fabric.RMA | fabric.Atomics | fabric.Counters | fabric.MultiRecv |
 	fabric.Requests | fabric.DomainObjects | fabric.SplitCQ | fabric.SendOptions | fabric.OrderedAtomics | fabric.PausedPeers |
-	fabric.DialOnly | fabric.Operations | fabric.Encryption | fabric.Triggers
+	fabric.DialOnly | fabric.Operations | fabric.Encryption | fabric.Triggers | fabric.Connected
 
 type provider struct {
 	fabric.UnsupportedProvider
@@ -138,7 +139,7 @@ func (p *provider) Probe(cfg fabric.DomainConfig) (fabric.Info, error) {
 		Provider: p.name,
 		Priority: p.priority,
 		Caps:     engineCaps,
-		Limits:   fabric.Limits{InjectSize: maxInject, Pieces: maxPieces, Channels: wire.MaxChannels, AtomicSize: wire.MaxAtomic},
+		Limits:   fabric.Limits{InjectSize: maxInject, Pieces: maxPieces, Channels: wire.MaxChannels, AtomicSize: wire.MaxAtomic, PrivateData: handshake.MaxPrivate},
 		Atomics:  memory.Atomics,
 	}
 	for _, m := range media {

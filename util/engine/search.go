@@ -133,6 +133,11 @@ func (s *search) connected(c *Conn) {
 }
 
 func (s *search) failed(c *Conn, err error) {
+	if c.dialer.Requested() { // another address would make a second request
+		s.link.peer.connection.hear(c.dialer)
+		s.link.fail(lost(err))
+		return
+	}
 	s.plan.Failed(c.route, s.ep.loop.Now(), err)
 	s.moveOn(c)
 }

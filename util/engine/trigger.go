@@ -121,7 +121,7 @@ func notStarted(cause error) error {
 type triggers struct {
 	ep        *endpoint
 	spare     container.Pool[trigger]
-	adds      container.List[operation] // that are armed; the others are in their links
+	unlinked  container.List[operation] // armed additions and datagrams; the others are in their links
 	job       func()                    // startDue
 	scheduled bool                      // it is among the loop's jobs, or running
 	polled    bool                      // it is among the loop's sources

@@ -65,9 +65,9 @@ func (ch *channel) postAfter(when fabric.Trigger, p *post, allowed fabric.Flags,
 	if err := ch.checkTriggered(when, p, allowed&^untriggered); err != nil {
 		return refusal(p.kind, p.peer, err)
 	}
-	list := &ep.triggers.adds
+	list := &ep.triggers.unlinked
 	var l *link
-	if p.kind != fabric.OpAdd {
+	if p.kind != fabric.OpAdd && ep.datagrams == nil {
 		to := ep.peer(p.peer)
 		if to == nil { // it was removed after the check
 			return refusal(p.kind, p.peer, fabric.ErrBadPeer)
@@ -100,6 +100,9 @@ func (ch *channel) checkTriggered(when fabric.Trigger, p *post, allowed fabric.F
 	if err := cmp.Or(ch.check(p, allowed), ch.ep.checkCounter(when.Counter)); err != nil {
 		return err
 	}
+	if err := ch.ep.checkDatagram(p); err != nil {
+		return err
+	}
 	switch {
 	case p.kind != fabric.OpAdd && !ch.ep.isPeer(p.peer):
 		return fabric.ErrBadPeer
@@ -107,6 +110,21 @@ func (ch *channel) checkTriggered(when fabric.Trigger, p *post, allowed fabric.F
 		return ch.again()
 	}
 	return nil
+}
+
+func (ep *endpoint) checkDatagram(p *post) error {
+	switch {
+	case ep.datagrams == nil || p.kind == fabric.OpAdd:
+		return nil
+	case p.kind != fabric.OpSend:
+		return errNoLinks
+	}
+	size := len(p.buf)
+	for _, piece := range p.rest {
+		size += len(piece)
+	}
+	_, err := ep.datagrams.addressee(p.peer, p.flags, size)
+	return err
 }
 
 func (s *triggers) newTrigger(o *operation, when fabric.Trigger) *trigger {
@@ -132,6 +150,8 @@ func (t *trigger) start() {
 		o.endArmed(t.err)
 	case o.kind == fabric.OpAdd:
 		o.endArmed(o.counter.increase(t.amount))
+	case o.link == nil:
+		t.mail()
 	case o.link.err != nil:
 		o.endArmed(o.link.err)
 	default:
@@ -158,6 +178,19 @@ func (t *trigger) submit() {
 		t.atomic.Put(o.extra.owned)
 	}
 	o.flow.submit(o)
+}
+
+// mail is submit for a datagram, whose peer may have been removed meanwhile.
+func (t *trigger) mail() {
+	o, ep := t.op, t.owner.ep
+	p, err := ep.datagrams.addressee(o.peer, o.flags, o.size)
+	if err != nil {
+		o.endArmed(err)
+		return
+	}
+	ep.seq++
+	o.seq = ep.seq
+	ep.datagrams.enqueue(o, p)
 }
 
 // endArmed is complete for an operation that has not joined a flow. Only an addition succeeds here.

@@ -91,6 +91,9 @@ func (x *strangerIndex) forgetPseudonym(s *stranger) {
 }
 
 func (x *strangerIndex) remove(s *stranger) {
+	if s.credentials == nil { // from NewHandle, and never added
+		return
+	}
 	x.retire(s)
 	x.unlink(&s.claimants[0])
 	x.count--

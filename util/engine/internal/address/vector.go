@@ -249,6 +249,15 @@ func (v *Vector) slotFor(cred handshake.Credential) uint32 {
 	return i
 }
 
+// NewHandle returns a handle, with one hold, that no name and no dialer will ever be given.
+func (v *Vector) NewHandle() fabric.Peer {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	i := v.newSlot()
+	v.slots[i].stranger, v.slots[i].holds = &stranger{slot: i}, 1
+	return v.handle(i)
+}
+
 // Hold keeps a stranger's handle alive. It returns false for a stale handle.
 func (v *Vector) Hold(p fabric.Peer) bool {
 	v.mu.Lock()

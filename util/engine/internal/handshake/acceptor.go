@@ -9,6 +9,8 @@ type Applicant struct {
 	Terms      Terms   // that it grants
 	Alias      bool    // it has another link to this endpoint, under another name
 	Credential Credential
+	Connects   bool // it asks for a connection, with this private data
+	Private    []byte
 }
 
 // An Acceptor is the accepting side of one connection's handshake, up to the
@@ -106,22 +108,23 @@ func (a *Acceptor) onProof(m message) (*Applicant, error) {
 	alias, names := body[termsSize] != 0, body[termsSize+1:]
 	cred := Credential{Instance: a.peer, Alias: alias, Pseudonym: Pseudonym(names), transcript: sum, proof: mac(proofs[macSize:])}
 	claims := names[len(Pseudonym{}):]
+	var opts optionSet
 	if a.version > Version1 {
 		end := 1 + int(claims[0])*claimSize
 		if end > len(claims) {
 			return nil, violation("more claims than the proof holds")
 		}
-		others, err := parseOptions(claims[end:])
-		if err != nil {
+		var err error
+		if opts, err = parseOptions(claims[end:]); err != nil {
 			return nil, err
 		}
-		if others != nil {
-			cred.others, cred.beforeOthers = others, a.transcript.digestWith(signed[:len(signed)-len(claims[end:])])
+		if opts.others != nil {
+			cred.others, cred.beforeOthers = opts.others, a.transcript.digestWith(signed[:len(signed)-len(claims[end:])])
 		}
 		claims = claims[1:end]
 	}
 	for c := range slices.Chunk(claims, claimSize) {
 		cred.Claims = append(cred.Claims, NameClaim(c))
 	}
-	return &Applicant{Instance: a.peer, Version: a.version, Terms: terms, Alias: alias, Credential: cred}, nil
+	return &Applicant{Instance: a.peer, Version: a.version, Terms: terms, Alias: alias, Credential: cred, Connects: opts.connects, Private: opts.private}, nil
 }

@@ -10,8 +10,10 @@ const maxRetries = 1000
 
 // A Remote is the peer that is being dialed. All dials for one link share it.
 type Remote struct {
-	Secret  Secret
-	retries int // times that it has asked for another dial
+	Secret   Secret
+	Connects bool // the link is to be a connection, with this private data
+	Private  []byte
+	retries  int // times that it has asked for another dial
 }
 
 // Pause is how long to wait after [Crossed] before dialing again.
@@ -47,6 +49,9 @@ type Dialer struct {
 	peer    Instance
 	realm   Realm
 	terms   Terms
+
+	requested bool
+	answer    []byte
 }
 
 // NewDialer returns a dialer that has sent nothing. Random fills a slice with
@@ -98,6 +103,8 @@ func (d *Dialer) Receive(data []byte) (outcome Outcome, rest []byte, err error) 
 		outcome = StartTLS
 	case d.expect == kindEncrypt && m.is(kindVerdict) && Verdict(m.body()[termsSize]) == VerdictVersion:
 		err = errCannotEncrypt
+	case d.expect == kindVerdict && d.requested && m.is(kindAnswer):
+		outcome, err = d.onAnswer(m.body())
 	case d.expect != kindNone && m.is(kindVerdict): // a refusal may come in place of the challenge
 		outcome, err = d.onVerdict(m.body())
 	default:
@@ -126,9 +133,9 @@ func (d *Dialer) Parting() []byte {
 func (d *Dialer) onChallenge(m message) (Outcome, error) {
 	signed, proof := m[:len(m)-macSize], m[len(m)-macSize:]
 	const optionsAt = headerSize + challengeSize - macSize
-	others, err := parseOptions(signed[optionsAt:])
+	opts, err := parseOptions(signed[optionsAt:])
 	if s := d.remote.Secret; !s.verify(acceptorPrefix, d.transcript.digestWith(signed), mac(proof)) &&
-		!s.verifyAny(otherPrefix, d.transcript.digestWith(signed[:optionsAt]), others) {
+		!s.verifyAny(otherPrefix, d.transcript.digestWith(signed[:optionsAt]), opts.others) {
 		return NeedMore, errWrongSecret
 	}
 	if err != nil {
@@ -136,7 +143,10 @@ func (d *Dialer) onChallenge(m message) (Outcome, error) {
 	}
 	d.transcript.add(m)
 	d.version, d.peer, d.realm = m.version(), m.sender(), Realm(m.body()[helloSize:])
-	if d.peer == d.self.Instance {
+	if d.remote.Connects && d.version == Version1 {
+		return NeedMore, errCannotConnect
+	}
+	if d.peer == d.self.Instance && !d.remote.Connects {
 		return ReachedSelf, nil
 	}
 	return Challenged, nil
@@ -161,16 +171,17 @@ func (d *Dialer) prove(t Terms, alias byte, p Pseudonym, claims []NameClaim) mes
 	if d.version > Version1 {
 		count = []byte{byte(len(claims))}
 	}
-	m := t.appendTo(newMessage(d.version, kindProof, minProofSize+len(count)+len(claims)*claimSize+d.self.othersSize(d.version)))
+	connect := d.remote.connectOption()
+	m := t.appendTo(newMessage(d.version, kindProof, minProofSize+len(count)+len(claims)*claimSize+d.self.othersSize(d.version)+len(connect)))
 	m = append(append(append(m, alias), p[:]...), count...)
 	for _, c := range claims {
 		m = append(m, c[:]...)
 	}
-	m = d.self.appendOthers(m, otherOwnPrefix, d.transcript)
+	m = append(d.self.appendOthers(m, otherOwnPrefix, d.transcript), connect...)
 	d.transcript.add(m)
 	sum := d.transcript.digest()
 	theirs, own := d.remote.Secret.sign(dialerPrefix, sum[:]), d.self.Secret.sign(ownPrefix, sum[:])
-	d.expect, d.parting = kindVerdict, VerdictWelcome
+	d.expect, d.parting, d.requested = kindVerdict, VerdictWelcome, d.remote.Connects
 	return append(append(m, theirs[:]...), own[:]...)
 }
 

@@ -115,7 +115,7 @@ func TestHandshakeInAnyPieces(t *testing.T) {
 		}
 		inPieces(t, prove(offered), toAcceptor)
 		cred := applicant.Credential
-		require.Equal(t, Applicant{self.Instance, min(self.Newest, peer.Newest), offered, alias, cred}, *applicant)
+		require.Equal(t, Applicant{Instance: self.Instance, Version: min(self.Newest, peer.Newest), Terms: offered, Alias: alias, Credential: cred}, *applicant)
 		require.Equal(t, applicant.Version, d.Version())
 		require.Equal(t, claims, cred.Claims)
 		require.Equal(t, !alias, cred.Pseudonym == self.pseudonym(peer.Realm))

@@ -41,6 +41,7 @@ const (
 	kindProof                 // terms, alias, pseudonym, claims, options, proofs of the acceptor's secret and the dialer's
 	kindVerdict               // terms, verdict
 	kindEncrypt               // nothing. A dialer asks for TLS, and an acceptor says that it follows
+	kindAnswer                // terms, verdict, private data
 )
 
 // The sizes of the bodies and their parts.
@@ -91,6 +92,8 @@ func (m message) is(k kind) bool {
 		return grows && size > minProofSize || !grows && size >= minProofSize && (size-minProofSize)%claimSize == 0
 	case kindVerdict:
 		return size == verdictSize
+	case kindAnswer:
+		return grows && size >= verdictSize && size <= verdictSize+MaxPrivate
 	case kindEncrypt:
 		return grows && size == 0
 	}
@@ -159,15 +162,19 @@ type Verdict uint8
 
 // The verdicts, by their numbers on the wire.
 const (
-	VerdictWelcome       Verdict = iota // frames follow
-	VerdictCrossed                      // another connection between the two wins
-	VerdictSlow                         // the handshake took too long
-	VerdictSecret                       // the dialer's proof is wrong
-	VerdictVersion                      // the versions differ
-	VerdictClosing                      // the endpoint is closing
-	VerdictBusy                         // the endpoint is full of what nobody reads
-	VerdictNoDescriptors                // the process is at its limit of open files
-	VerdictCertificate                  // the dialer claims a name for which it has no certificate
+	VerdictWelcome         Verdict = iota // frames follow
+	VerdictCrossed                        // another connection between the two wins
+	VerdictSlow                           // the handshake took too long
+	VerdictSecret                         // the dialer's proof is wrong
+	VerdictVersion                        // the versions differ
+	VerdictClosing                        // the endpoint is closing
+	VerdictBusy                           // the endpoint is full of what nobody reads
+	VerdictNoDescriptors                  // the process is at its limit of open files
+	VerdictCertificate                    // the dialer claims a name for which it has no certificate
+	VerdictRejected                       // the program has rejected the connection
+	VerdictBacklog                        // too many requests for a connection await its answer
+	VerdictNoConnections                  // the dialer asks for a connection, and the endpoint has none
+	VerdictOnlyConnections                // the other way round
 )
 
 // Welcome returns the message that admits a dialer.
@@ -213,6 +220,14 @@ func (v Verdict) err() error {
 		return notAdmitted("it lacks this side's version of the protocol, or an option that this side requires")
 	case VerdictCertificate:
 		return notAdmitted("it knows this side by a well-known name, and this side showed no certificate that it accepts for that name")
+	case VerdictRejected:
+		return fabric.ErrRejected
+	case VerdictBacklog:
+		return notAdmitted("its backlog is full of requests that it has not answered; try again later, or raise its Backlog")
+	case VerdictNoConnections:
+		return notAdmitted("it was not opened with Connected, and so takes no connections")
+	case VerdictOnlyConnections:
+		return notAdmitted("it was opened with Connected, and so is reached only by Connect")
 	case VerdictClosing:
 		return fabric.ErrPeerClosed
 	case VerdictBusy:

@@ -46,27 +46,37 @@ const (
 // optionOthers, in a challenge or a proof, has a proof for each of the sender's other secrets.
 const optionOthers = 1
 
-// parseOptions returns the proofs of other secrets, and passes over the options that it does not know.
-func parseOptions(b []byte) (others []mac, err error) {
+type optionSet struct {
+	others   []mac
+	connects bool
+	private  []byte
+}
+
+// parseOptions passes over those that it does not know.
+func parseOptions(b []byte) (o optionSet, err error) {
 	for len(b) > 0 {
 		if len(b) < optionHeader || len(b)-optionHeader < int(le.Uint16(b[2:])) {
-			return nil, violation("a malformed option in the handshake")
+			return o, violation("a malformed option in the handshake")
 		}
 		number, value := le.Uint16(b), b[optionHeader:][:le.Uint16(b[2:])]
 		switch {
+		case number == optionConnect && len(value) > MaxPrivate:
+			return o, violation("too much private data")
+		case number == optionConnect:
+			o.connects, o.private = true, slices.Clone(value)
 		case number&required != 0:
-			return nil, notAdmitted(fmt.Sprintf("the peer requires option %d of the handshake, which this build lacks", number&^required))
+			return o, notAdmitted(fmt.Sprintf("the peer requires option %d of the handshake, which this build lacks", number&^required))
 		case number != optionOthers:
-		case len(value)%macSize != 0 || len(others)+len(value)/macSize > MaxOthers:
-			return nil, violation("malformed proofs of other keys")
+		case len(value)%macSize != 0 || len(o.others)+len(value)/macSize > MaxOthers:
+			return o, violation("malformed proofs of other keys")
 		default:
 			for proof := range slices.Chunk(value, macSize) {
-				others = append(others, mac(proof))
+				o.others = append(o.others, mac(proof))
 			}
 		}
 		b = b[optionHeader+len(value):]
 	}
-	return others, nil
+	return o, nil
 }
 
 // othersSize is the size of what appendOthers adds.
