@@ -28,6 +28,9 @@ type Config[Q any] struct {
 	// CQEntries is the size of a shared CQ, unless a request needs more. Zero
 	// means [DefaultCQEntries]. It is lowered to MaxEntries.
 	CQEntries int
+	// Growth makes each further shared CQ of a vector this many times as large as the one
+	// before, up to MaxEntries, so that many users share few CQs. Zero means 1.
+	Growth int
 	// Batch is the most CQs that the pool makes when it grows. Zero means [DefaultBatch].
 	Batch int
 	// VectorOfCPU returns the vector whose interrupts a CPU takes. If it is nil,
@@ -45,6 +48,8 @@ func (c *Config[Q]) check() error {
 		return fmt.Errorf("cqpool: Vectors (%d) and MaxEntries (%d) must be positive", c.Vectors, c.MaxEntries)
 	case c.CQEntries < 0 || c.Batch < 0:
 		return fmt.Errorf("cqpool: CQEntries (%d) and Batch (%d) must not be negative", c.CQEntries, c.Batch)
+	case c.Growth < 0:
+		return fmt.Errorf("cqpool: Growth (%d) must not be negative", c.Growth)
 	}
 	return nil
 }

@@ -109,7 +109,13 @@ func (p *Pool[Q]) leastUsed(vector, entries int) *queue[Q] {
 // grow makes a CQ on vector, and the rest of a batch where like requests will
 // go next: on the following vectors that lack room, or on the one they name.
 func (p *Pool[Q]) grow(vector int, req Request) (*queue[Q], error) {
-	size := max(p.config.CQEntries, req.Entries)
+	size := p.config.CQEntries
+	if growth := p.config.Growth; growth > 1 {
+		for range p.shared[vector] {
+			size = min(size*min(growth, p.config.MaxEntries), p.config.MaxEntries)
+		}
+	}
+	size = max(size, req.Entries)
 	first, err := p.create(size, vector, false)
 	if err != nil {
 		return nil, err

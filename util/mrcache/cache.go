@@ -19,7 +19,6 @@ import (
 	"fmt"
 	"runtime"
 	"sync"
-	"sync/atomic"
 
 	"github.com/weft-fabric/weft/util/monitor"
 )
@@ -30,7 +29,6 @@ type Cache[H any] struct {
 	config     Config[H]
 	maxEntries int
 	ownMonitor *monitor.Default
-	hits       atomic.Uint64
 
 	mu        sync.Mutex
 	closed    bool
@@ -40,6 +38,10 @@ type Cache[H any] struct {
 	misses    map[*miss]struct{}
 	stats     Stats
 	unwatched error
+	beyond    struct { // the cached regions that the limits leave out
+		count int
+		bytes int64
+	}
 
 	dying     int       // regions on their way to Deregister
 	destroyed uint64    // regions that have been through it
@@ -79,12 +81,29 @@ func (c *Cache[H]) Search(buf []byte, access Access) (Entry[H], error) {
 	if e, ok := c.Find(buf, access); ok {
 		return e, nil
 	}
-	return c.miss(buf, access, c.maxEntries > 0)
+	if c.maxEntries == 0 {
+		return c.miss(buf, access, private)
+	}
+	return c.miss(buf, access, shared)
+}
+
+// Hold is Search for a buffer that the caller has set aside for many uses. Until
+// its Delete, searches find it even if the cache is full or off. It keeps buf alive
+// but need not pin it, so each use on the device takes an entry of its own.
+func (c *Cache[H]) Hold(buf []byte, access Access) (Entry[H], error) {
+	if e, ok := c.find(buf, access, false); ok {
+		return e, nil
+	}
+	return c.miss(buf, access, held)
 }
 
 // Find is like [Cache.Search], but never registers. An entry that it finds
 // needs a [Cache.Delete] too.
 func (c *Cache[H]) Find(buf []byte, access Access) (Entry[H], bool) {
+	return c.find(buf, access, true)
+}
+
+func (c *Cache[H]) find(buf []byte, access Access, pin bool) (Entry[H], bool) {
 	if len(buf) == 0 {
 		return Entry[H]{}, false
 	}
@@ -100,13 +119,14 @@ func (c *Cache[H]) Find(buf []byte, access Access) (Entry[H], bool) {
 		if r.users == 0 {
 			c.idle.remove(r)
 		}
-		e := c.use(r, want, c.tickets.issue(buf))
+		e := c.use(r, want, c.tickets.issue(buf, pin))
+		c.stats.Hits++
 		c.mu.Unlock()
 		if r.sub.Valid() {
-			c.hits.Add(1)
 			return e, true
 		}
 		c.mu.Lock()
+		c.stats.Hits--
 		c.drop(nil, r, &c.stats.Invalidations)  // Nothing to destroy yet: e uses it.
 		_ = c.unlockAndDestroy(c.release(e)...) // counted in DeregisterErrors
 		c.mu.Lock()
@@ -117,7 +137,7 @@ func (c *Cache[H]) Find(buf []byte, access Access) (Entry[H], bool) {
 // so that its [Cache.Delete] revokes it. Use it for memory whose key a peer must
 // lose. Like Search, it pins buf, and flushes the cache if the device is short of resources.
 func (c *Cache[H]) Register(buf []byte, access Access) (Entry[H], error) {
-	return c.miss(buf, access, false)
+	return c.miss(buf, access, private)
 }
 
 // Delete ends one use of an entry. A second Delete returns [ErrDeleted], and
@@ -135,9 +155,31 @@ func (c *Cache[H]) Delete(e Entry[H]) error {
 	c.stats.Deletes++
 	// A peer may write until Deregister returns, so the address must not be reused before.
 	object := c.tickets.slots[e.ticket.slot].object
-	err := c.unlockAndDestroy(c.release(e)...)
+	dead := c.release(e)
+	if dead == nil {
+		c.mu.Unlock()
+		return nil
+	}
+	err := c.unlockAndDestroy(dead...)
 	runtime.KeepAlive(object)
 	return err
+}
+
+// Disown lets the caller unmap or discard an entry's buffer before its Delete. It
+// is for a registration that has to outlast its use, as until a window on it is closed.
+func (c *Cache[H]) Disown(e Entry[H]) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if e.cache == c && c.tickets.valid(e.ticket) {
+		c.unvouch(e)
+	}
+}
+
+// Shared reports whether e's registration has another user.
+func (c *Cache[H]) Shared(e Entry[H]) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return e.cache == c && e.region.users > 1
 }
 
 // Flush deregisters the entry that has been idle longest, and reports whether there was one.
@@ -177,7 +219,6 @@ func (c *Cache[H]) Stats() Stats {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	s := c.stats
-	s.Hits = c.hits.Load()
 	s.Entries, s.PinnedBytes = c.index.count, c.index.bytes
 	s.Idle, s.InUse = c.idle.count, c.tickets.outstanding()
 	return s

@@ -63,6 +63,7 @@ type region[H any] struct {
 	queued   bool
 	cached   bool
 	stale    bool // the monitor has reported a change
+	beyond   bool // it is cached past the limits, and only while in use
 	handle   H
 }
 
@@ -91,11 +92,12 @@ type ticket struct {
 type ticketSlot struct {
 	serial  uint64 // 0 where free
 	pinner  runtime.Pinner
-	object  *byte      // what is pinned
+	pinned  bool
+	object  *byte      // what is kept alive
 	vouches *unwatched // where this use is counted, if anywhere
 }
 
-func (t *tickets) issue(buf []byte) ticket {
+func (t *tickets) issue(buf []byte, pin bool) ticket {
 	i := len(t.slots)
 	if n := len(t.free); n > 0 {
 		i, t.free = t.free[n-1], t.free[:n-1]
@@ -103,8 +105,11 @@ func (t *tickets) issue(buf []byte) ticket {
 		t.slots = append(t.slots, ticketSlot{})
 	}
 	t.last++
-	t.slots[i].serial, t.slots[i].object = t.last, &buf[0]
-	t.slots[i].pinner.Pin(&buf[0]) // pins the whole object, and ignores foreign memory
+	slot := &t.slots[i]
+	slot.serial, slot.object, slot.pinned = t.last, &buf[0], pin
+	if pin {
+		slot.pinner.Pin(&buf[0]) // pins the whole object, and ignores foreign memory
+	}
 	return ticket{i, t.last}
 }
 
@@ -113,7 +118,9 @@ func (t *tickets) valid(k ticket) bool { return t.slots[k.slot].serial == k.seri
 func (t *tickets) redeem(k ticket) {
 	slot := &t.slots[k.slot]
 	slot.serial, slot.object, slot.vouches = 0, nil, nil
-	slot.pinner.Unpin()
+	if slot.pinned {
+		slot.pinner.Unpin()
+	}
 	t.free = append(t.free, k.slot)
 }
 

@@ -18,15 +18,22 @@ func (c *Cache[H]) use(r *region[H], buf span, k ticket) Entry[H] {
 	return Entry[H]{cache: c, region: r, ticket: k}
 }
 
-func (c *Cache[H]) release(e Entry[H]) []*region[H] {
-	r := e.region
-	if u := c.tickets.slots[e.ticket.slot].vouches; u != nil {
+// unvouch ends e's word for memory that nothing watches.
+func (c *Cache[H]) unvouch(e Entry[H]) {
+	slot := &c.tickets.slots[e.ticket.slot]
+	if u := slot.vouches; u != nil {
+		slot.vouches = nil
 		if u.wholeUsers--; u.wholeUsers == 0 {
-			c.drop(nil, r, nil)
+			c.drop(nil, e.region, nil)
 		}
 	}
+}
+
+func (c *Cache[H]) release(e Entry[H]) []*region[H] {
+	r := e.region
+	c.unvouch(e)
 	c.tickets.redeem(e.ticket)
-	if c.config.NoLazy && r.users == 1 {
+	if (c.config.NoLazy || r.beyond) && r.users == 1 {
 		c.drop(nil, r, nil)
 	}
 	if r.users--; r.users > 0 {
@@ -48,6 +55,10 @@ func (c *Cache[H]) drop(dead []*region[H], r *region[H], reason *uint64) []*regi
 	}
 	if reason != nil {
 		*reason++
+	}
+	if r.beyond {
+		c.beyond.count--
+		c.beyond.bytes -= r.size()
 	}
 	c.index.remove(r)
 	c.idle.forget(r)

@@ -13,8 +13,17 @@ type miss struct {
 	spoiled bool // Invalidate has touched reach; guarded by Cache.mu
 }
 
-// miss registers buf, and caches the registration if share is set and it can.
-func (c *Cache[H]) miss(buf []byte, access Access, share bool) (Entry[H], error) {
+// sharing says when a new registration is cached.
+type sharing uint8
+
+const (
+	private sharing = iota // never
+	shared                 // if the limits leave room
+	held                   // always
+)
+
+func (c *Cache[H]) miss(buf []byte, access Access, how sharing) (Entry[H], error) {
+	share := how != private
 	if len(buf) == 0 {
 		return Entry[H]{}, ErrEmptyBuffer
 	}
@@ -34,7 +43,7 @@ func (c *Cache[H]) miss(buf []byte, access Access, share bool) (Entry[H], error)
 		m.reach = m.reach.union(n.span)
 	}
 	c.misses[m] = struct{}{}
-	ticket := c.tickets.issue(buf)
+	ticket := c.tickets.issue(buf, true)
 	c.mu.Unlock()
 
 	var err error
@@ -54,7 +63,7 @@ func (c *Cache[H]) miss(buf []byte, access Access, share bool) (Entry[H], error)
 	e := c.use(r, want, ticket)
 	var dead []*region[H]
 	if share && !m.spoiled && !r.stale {
-		dead = c.admit(r)
+		dead = c.admit(r, how)
 	}
 	if !r.cached {
 		c.countUncached(r, +1)
@@ -169,18 +178,19 @@ func lacksResources(err error) bool {
 
 // admit caches r, which is in use, in place of the regions that it contains,
 // unless entries in use leave no room. It is called with c.mu held.
-func (c *Cache[H]) admit(r *region[H]) (dead []*region[H]) {
+func (c *Cache[H]) admit(r *region[H], how sharing) (dead []*region[H]) {
 	if c.index.containing(r.span, r.access) != nil {
 		return nil // Another goroutine was faster.
 	}
 	inside := slices.DeleteFunc(c.index.overlapping(r.span, r.access), func(o *region[H]) bool { return !r.contains(o.span) })
-	busy, busyBytes := c.index.count-c.idle.count, c.index.bytes-c.idle.bytes
+	busy, busyBytes := c.index.count-c.idle.count-c.beyond.count, c.index.bytes-c.idle.bytes-c.beyond.bytes
 	for _, o := range inside {
-		if o.users > 0 {
+		if o.users > 0 && !o.beyond {
 			busy, busyBytes = busy-1, busyBytes-o.size()
 		}
 	}
-	if busy >= c.maxEntries || busyBytes+r.size() > c.config.MaxBytes {
+	full := busy >= c.maxEntries || busyBytes+r.size() > c.config.MaxBytes
+	if full && how != held {
 		return nil
 	}
 	reason := &c.stats.Merges
@@ -190,7 +200,11 @@ func (c *Cache[H]) admit(r *region[H]) (dead []*region[H]) {
 	for _, o := range inside {
 		dead = c.drop(dead, o, reason)
 	}
-	for c.index.count >= c.maxEntries || c.index.bytes+r.size() > c.config.MaxBytes {
+	if r.beyond = full; full {
+		c.beyond.count++
+		c.beyond.bytes += r.size()
+	}
+	for !full && (c.index.count-c.beyond.count >= c.maxEntries || c.index.bytes-c.beyond.bytes+r.size() > c.config.MaxBytes) {
 		dead = c.drop(dead, c.idle.oldest(), &c.stats.Evictions)
 	}
 	c.index.add(r)
