@@ -104,7 +104,9 @@ func (l *link) asTransfer(o *operation) (t Transfer, ok bool) {
 		return t, h.Access&fabric.RemoteRead != 0
 	case fabric.OpWrite:
 		t.Kind, t.Local = Write, o.pieces
-		return t, h.Access&fabric.RemoteWrite != 0
+		// Data needs a frame in any case, and a small write costs nothing more in that.
+		rides := o.flags&fabric.WithData != 0 && o.size <= l.eagerLimit
+		return t, h.Access&fabric.RemoteWrite != 0 && !rides
 	}
 	a, _ := wire.ParseAtomic(x.owned) // this side wrote it
 	if !o.isDeviceAtomic() || !memory.DeviceAtomics.Has(a.Kind, a.Type) || o.size != deviceWord || x.offset%deviceWord != 0 {

@@ -99,10 +99,14 @@ func (t *Transfer) Wanted() bool { return t.op != nil && t.op.link.err == nil }
 // A Registrar is a [Port] whose device needs memory registered. An endpoint uses
 // the first that it has. With a remote right, Register and the registration's Close
 // run without the engine's lock: they may be slow, and must be safe for concurrent use.
+//
+// A [Device] may be one too, for the regions of its domain. All of its calls are
+// concurrent, and may follow its own Close, which ends the registrations that are left.
 type Registrar interface {
 	// Register registers buf, which is not empty. With no remote right it only
 	// prepares buf for local use, and may use a cache. With any, it must not.
-	// RemoteAtomic is the CPU's business, and is never passed.
+	// RemoteAtomic is the CPU's business, and is never passed. It returns nil if
+	// the device has no use for the buffer.
 	Register(buf []byte, access fabric.Access) (Registration, error)
 }
 

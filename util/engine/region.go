@@ -176,10 +176,10 @@ func (ep *endpoint) revokeAll() []*region {
 }
 
 // A domainRegion is memory that peers may reach through any endpoint of a domain.
-// A device's key is good for one port only, so it has none, and is served in frames.
 type domainRegion struct {
 	fabric.UnsupportedRegion
 	dom    *domain
+	device Registration
 	mem    memory.Region[regionInfo]
 	handle fabric.Handle
 }
@@ -198,12 +198,26 @@ func (d *domain) Register(buf []byte, cfg fabric.RegionConfig) (fabric.Region, e
 	if err != nil {
 		return nil, failure("register", err)
 	}
-	r := &domainRegion{dom: d}
+	r := &domainRegion{dom: d, device: d.tellDevice(buf, cfg.Access)}
 	r.mem.Buf, r.mem.Scope = buf, memory.Everywhere
-	if handle := d.publish(&r.mem, cfg, nil); cfg.Access != 0 {
+	if handle := d.publish(&r.mem, cfg, r.device); cfg.Access != 0 {
 		r.handle = handle
 	}
 	return r, nil
+}
+
+// tellDevice registers a buffer with the first device that can. Frames serve it otherwise.
+func (d *domain) tellDevice(buf []byte, access fabric.Access) Registration {
+	for _, m := range d.media {
+		if r, ok := m.device.(Registrar); ok && m.err == nil && len(buf) > 0 && access != fabric.RemoteAtomic {
+			device, err := r.Register(buf, access&^fabric.RemoteAtomic)
+			if err == nil {
+				return device
+			}
+			d.cfg.Logger.Info("region is not registered with the device", "transport", m.name, "error", err)
+		}
+	}
+	return nil
 }
 
 func (r *domainRegion) Handle() fabric.Handle { return r.handle }
@@ -218,6 +232,9 @@ func (r *domainRegion) Close() error {
 			ep.cutOff(&r.mem)
 			ep.loop.Unlock()
 		}
+	}
+	if err := deregister(r.device); err != nil {
+		return failure("close region", err)
 	}
 	return nil
 }

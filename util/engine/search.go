@@ -49,7 +49,7 @@ type renewal struct {
 func (ep *endpoint) newSearch(h fabric.Peer, e address.Entry, timeout time.Duration) *search {
 	transports := make([]route.Transport, len(ep.media))
 	for i, m := range ep.media {
-		transports[i] = route.Transport{Name: m.name, Err: m.err, Outage: m.outage}
+		transports[i] = route.Transport{Name: m.name, Err: m.err, Outage: m.outage, HeadStart: m.traits.HeadStart}
 		if m.err == nil {
 			transports[i].Own = ep.hosts[i].port.Addresses()
 		}

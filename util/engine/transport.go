@@ -1,6 +1,10 @@
 package engine
 
-import "github.com/weft-fabric/weft/fabric"
+import (
+	"time"
+
+	"github.com/weft-fabric/weft/fabric"
+)
 
 // A Transport is one medium.
 type Transport interface {
@@ -40,6 +44,10 @@ type Traits struct {
 	// says that its ports are [MulticastPort]s.
 	PacketSize int
 	Multicast  bool
+	// HeadStart is how long a dial may be silent before a slower transport is tried, if
+	// the medium needs more than the engine's eighth of the connect timeout. It gets
+	// at most three quarters of that timeout.
+	HeadStart time.Duration
 }
 
 // A Device is a transport that is open in one domain.

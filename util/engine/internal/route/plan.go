@@ -133,8 +133,10 @@ func (p *Plan) yieldsAt(better, r *Route) time.Duration {
 	case r.tried, better.setback != nil && !better.present:
 		return 0
 	// What is present and says nothing may be some other program.
-	case better.present, slower && !p.hint.passedOver(better):
+	case better.present:
 		return better.since + p.patience()
+	case slower && !p.hint.passedOver(better):
+		return better.since + max(p.patience(), min(p.transports[better.Transport].HeadStart, p.timeout/4*3))
 	}
 	return better.since + min(stagger, p.patience())
 }

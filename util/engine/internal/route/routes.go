@@ -20,7 +20,9 @@ type Transport struct {
 	// Outage is how long its routes are tried if that is longer than the timeout,
 	// and nothing has answered on any route.
 	Outage time.Duration
-	Own    []fabric.Address // of this side
+	// HeadStart is the least time for which its silent routes hold a slower transport back.
+	HeadStart time.Duration
+	Own       []fabric.Address // of this side
 }
 
 // A Peer is where the other side can be found.
