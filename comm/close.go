@@ -10,6 +10,7 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/cause"
+	"github.com/weft-fabric/weft/pmi"
 )
 
 const (
@@ -150,9 +151,11 @@ func (j *job) leave() error {
 	j.leaving.Do(func() {
 		ctx, cancel := context.WithTimeout(context.Background(), j.linger)
 		defer cancel()
+		j.reporter.closeAwaits(AnyRank)
 		v := j.world.begin("Close")
 		err := j.closeComms(ctx)
 		v.end(0)
+		defer j.world.begin("Close").end(0) // too late for the profile, but a wait may still be reported
 		j.leaveErr = errors.Join(err, j.writeProfile(ctx), j.release(ctx))
 	})
 	return j.leaveErr
@@ -185,9 +188,9 @@ func (j *job) closeComms(ctx context.Context) error {
 // tell others that this rank has left.
 func (j *job) release(ctx context.Context) error {
 	j.leaveWord(ctx)
-	j.reporter.stop()
 	var errs []error
 	if j.domain != nil {
+		j.fates.forgetLosses(ctx)
 		for _, ep := range j.slots.allEndpoints() {
 			errs = append(errs, ep.desk.Close())
 		}
@@ -195,10 +198,14 @@ func (j *job) release(ctx context.Context) error {
 			errs = append(errs, j.renamed(err))
 		}
 	}
+	j.reporter.stop()
 	if j.launcher != nil {
 		ctx, cancel := context.WithTimeout(context.Background(), launcherWait)
 		defer cancel()
-		errs = append(errs, j.launcher.Finalize(ctx))
+		// Under a rendezvous the launcher dies with rank 0, which Shrink may have left out.
+		if err := j.launcher.Finalize(ctx); !errors.Is(err, pmi.ErrLauncherLost) || len(j.fates.lost()) == 0 {
+			errs = append(errs, err)
+		}
 	}
 	return errors.Join(errs...)
 }

@@ -51,11 +51,11 @@ type endpoint struct {
 	job    *job
 	served atomic.Uint64 // messages to the desk
 
-	mu       sync.Mutex
-	desk     fabric.Channel
-	closedID [slotCount]uint32 // of the last communicator that was closed in each slot
-	backlog  []fabric.Request
-	partings partings
+	mu          sync.Mutex
+	desk        fabric.Channel
+	closedBelow [slotCount]uint32 // in each slot, the communicators with lower IDs are closed. The world's ID is 0.
+	backlog     []fabric.Request
+	partings    partings
 }
 
 func (j *job) openEndpoint() (*endpoint, error) {
@@ -112,7 +112,7 @@ func (ep *endpoint) serve(from fabric.Peer, what uint64, slot int, id uint32) {
 	switch uint8(what) {
 	case haveYouLeft:
 		ep.mu.Lock()
-		left := id <= ep.closedID[slot] // IDs rise
+		left := id < ep.closedBelow[slot] // IDs rise
 		ep.mu.Unlock()
 		if left {
 			ep.tell(from, iHaveLeft, slot, id)
@@ -147,7 +147,7 @@ func (ep *endpoint) partnerAt(from fabric.Peer, slot int, id uint32) (*Comm, *pa
 func (ep *endpoint) noteClosed(slot int, id uint32) {
 	ep.mu.Lock()
 	defer ep.mu.Unlock()
-	ep.closedID[slot] = id
+	ep.closedBelow[slot] = id + 1
 }
 
 // tell sends a message to a peer's desk.

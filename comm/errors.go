@@ -146,21 +146,28 @@ func (c *Comm) loss(rank int, err error) error {
 	return fmt.Errorf("%s: %w", c.name(rank), cause.Of(err))
 }
 
-// renamed words an error of the world's endpoint, which may be several, each about one peer.
+// renamed words an error from closing the job's endpoints, with the ranks that it is about.
 func (j *job) renamed(err error) error {
-	var parts []error
-	var walk func(error)
-	walk = func(err error) {
-		if several, ok := err.(interface{ Unwrap() []error }); ok {
-			for _, part := range several.Unwrap() {
-				walk(part)
-			}
-		} else if op := new(fabric.OpError); errors.As(err, &op) && slices.Contains(j.peers, op.Peer) {
-			parts = append(parts, failed("close", fmt.Errorf("rank %d: %w", slices.Index(j.peers, op.Peer), err)))
-		} else {
-			parts = append(parts, failed("close", err))
+	if ranks := j.ranksIn(err); len(ranks) > 0 {
+		slices.Sort(ranks)
+		err = fmt.Errorf("%s: %w", waits.Ranks(slices.Compact(ranks)), err)
+	}
+	return failed("close", err)
+}
+
+func (j *job) ranksIn(err error) (ranks []int) {
+	switch e := err.(type) { //nolint:errorlint // errors.As would find only the first
+	case *fabric.OpError:
+		if rank := slices.Index(j.peers, e.Peer); rank >= 0 {
+			return []int{rank}
+		}
+		return j.ranksIn(e.Err)
+	case interface{ Unwrap() error }:
+		return j.ranksIn(e.Unwrap())
+	case interface{ Unwrap() []error }:
+		for _, part := range e.Unwrap() {
+			ranks = append(ranks, j.ranksIn(part)...)
 		}
 	}
-	walk(err)
-	return errors.Join(parts...)
+	return ranks
 }

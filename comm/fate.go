@@ -3,6 +3,8 @@ package comm
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 	"strconv"
 	"sync"
 
@@ -36,9 +38,41 @@ type fates struct {
 	mu       sync.Mutex
 	goodbyes map[fabric.Peer]bool // from their endpoints
 	finished [maxGoodbyes]bool    // from their ranks, which may come before there is a handle for them
+	// writtenOff are the ranks that Shrink has left out, so the program knows that they are lost.
+	writtenOff map[link]bool
 
 	probe    sync.Once
 	showsNow bool // the launcher needs no barrier to show a value
+}
+
+type link struct {
+	ep   *endpoint
+	peer fabric.Peer
+}
+
+func (f *fates) writeOff(ep *endpoint, peer fabric.Peer) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.writtenOff == nil {
+		f.writtenOff = map[link]bool{}
+	}
+	f.writtenOff[link{ep, peer}] = true
+}
+
+func (f *fates) lost() []link {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return slices.Collect(maps.Keys(f.writtenOff))
+}
+
+// forgetLosses takes the endpoints' reports of those ranks, so that closing them tells only of others.
+// One that was left out though it lives, since it closed the communicator, still counts.
+func (f *fates) forgetLosses(ctx context.Context) {
+	for _, l := range f.lost() {
+		if info, _ := l.ep.PeerInfo(l.peer); info.State != fabric.LinkUp {
+			_ = l.ep.Flush(ctx, l.peer)
+		}
+	}
 }
 
 func (f *fates) noteGoodbye(peer fabric.Peer) {

@@ -121,6 +121,7 @@ func (j *job) start(ctx context.Context, cfg *Config) (err error) {
 	if err := cfg.complete(); err != nil {
 		return err
 	}
+	defer j.reportJoining(cfg.ReportAfter)()
 	j.noOffload, j.allocationLimit = cfg.NoOffload, cmp.Or(cfg.AllocationLimit, defaultAllocationLimit)
 	j.oneGoroutine, j.unlocked = cfg.CQ.SingleGoroutine, cfg.CQ.ManualProgress && cfg.CQ.SingleGoroutine
 	j.reporter.asked = make(chan struct{}, 1)

@@ -58,6 +58,11 @@ func RunLocal(ctx context.Context, ranks int, program func(ctx context.Context, 
 // It returns when all ranks have. The first error, panic or [Comm.Abort] ends the others' context and
 // revokes their communicators. It is the result, with its rank.
 func (cfg Config) RunLocal(ctx context.Context, ranks int, program func(ctx context.Context, world *Comm) error) error {
+	return cfg.runLocal(ctx, ranks, program, forever)
+}
+
+// runLocal waits for the other ranks for at most grace, once one has failed.
+func (cfg Config) runLocal(ctx context.Context, ranks int, program func(context.Context, *Comm) error, grace time.Duration) error {
 	if ranks < 1 || cfg.Startup != nil || cfg.Over != nil {
 		return failed("run", invalid("%d ranks; want 1 or more, and a Config without Startup or Over", ranks))
 	}
@@ -75,8 +80,22 @@ func (cfg Config) RunLocal(ctx context.Context, ranks int, program func(ctx cont
 			})
 		})
 	}
-	wg.Wait()
+	returned := make(chan struct{})
+	go func() {
+		wg.Wait()
+		close(returned)
+	}()
+	select {
+	case <-returned:
+	case <-ctx.Done():
+	}
+	select {
+	case <-returned:
+	case <-time.After(grace):
+	}
 	l.summarize()
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	return l.failure
 }
 
@@ -91,7 +110,7 @@ func (cfg Config) runAlone(ctx context.Context, ranks int, program func(context.
 	if err != nil && !errors.Is(err, pmi.ErrNoLauncher) {
 		return err
 	}
-	return cfg.RunLocal(ctx, ranks, program)
+	return cfg.runLocal(ctx, ranks, program, firstFailureWait) // the process's exit ends a rank that is in no call
 }
 
 func (l *localJob) run(ctx context.Context, cfg Config, rank int, program func(context.Context, *Comm) error) {

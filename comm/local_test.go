@@ -142,3 +142,27 @@ func TestProfileHasEveryCall(t *testing.T) {
 	require.Equal(t, map[int][]string{1: want, 2: want, 3: want}, calls)
 	require.Equal(t, 3*8*8, bytes)
 }
+
+// With a profile, as with Over, a rank asks before its first message whether the other has closed the world.
+func TestAProfiledWorldCarriesMessages(t *testing.T) {
+	cfg := Config{Profile: filepath.Join(t.TempDir(), "profile.json")}
+	require.NoError(t, errors.Join(launch(t, cfg, 2, checking(func(ctx context.Context, c *Comm, k *checker) {
+		for range 10 {
+			_, err := Sendrecv[byte, byte](ctx, c, nil, 1-c.Rank(), 0, nil, 1-c.Rank(), 0)
+			k.ok(err)
+		}
+	}))...))
+}
+
+func TestAPanicLeavesNoGoroutineOnTheCallersUnlockedEndpoint(t *testing.T) {
+	node := testenv.Open(t, sockets.Provider(), testenv.NodeConfig{})
+	world, err := Config{Over: node.Endpoint, CQ: unlocked, Endpoint: fabric.EndpointConfig{Addresses: node.Addresses}}.Join(patient(t))
+	require.NoError(t, err)
+	require.Panics(t, func() {
+		defer func() {
+			require.NoError(t, world.Close())
+			require.Empty(t, world.job.slots.comms())
+		}()
+		panic("nothing serious")
+	})
+}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -141,11 +142,68 @@ func TestProbeAndRecvNew(t *testing.T) {
 		c.job.allocationLimit = 16
 		_, _, err = RecvNew[int](ctx, c, 0, 9)
 		k.fails(err, fabric.ErrTruncated, "AllocationLimit is 16")
-		_, err = Recv(ctx, c, make([]int, 3), 0, 9)
-		k.ok(err)
-		_, err = Probe(ctx, c, 0, 10)
+		_, err = Probe(ctx, c, 0, AnyTag)
 		k.fails(err, fabric.ErrPeerLost, "rank 0")
 	}))
+}
+
+func TestRecvNewPassesOverAMessageThatIsCancelled(t *testing.T) {
+	claimed, canceled := make(chan struct{}), make(chan struct{})
+	require.NoError(t, errors.Join(launch(t, Config{Provider: "sockets", CQ: unlocked}, 2, checking(func(ctx context.Context, c *Comm, k *checker) {
+		if k.ok(Barrier(ctx, c)); c.Rank() == 0 {
+			r := started(StartSend(c, make([]int, 8<<20), 1, 0)) // more than sockets hold
+			k.ok(Send[byte](ctx, c, nil, 1, 1))
+			<-claimed
+			_, err := r.Wait(brief(ctx))
+			k.fails(err, context.DeadlineExceeded)
+			close(canceled)
+			k.ok(Send(ctx, c, []int{7}, 1, 0), Barrier(ctx, c))
+			return
+		}
+		_, err := Recv[byte](ctx, c, nil, 0, 1)
+		c.channel = pausing{c.channel, sync.OnceFunc(func() { close(claimed); <-canceled })}
+		got, _, recvErr := RecvNew[int](ctx, c, 0, 0)
+		k.ok(err, recvErr, expect("the message", got, []int{7}), Barrier(ctx, c))
+	}))...))
+}
+
+// A pausing channel calls a function after each receive that it posts.
+type pausing struct {
+	fabric.Channel
+	pause func()
+}
+
+func (p pausing) Recv(buf []byte, op fabric.RecvOp) error {
+	defer p.pause()
+	return p.Channel.Recv(buf, op)
+}
+
+func TestRecvNewFromManyGoroutines(t *testing.T) {
+	const takers, each = 4, 25
+	for _, cfg := range []Config{{}, {Provider: "sockets"}, {Provider: "released"}} {
+		require.NoError(t, errors.Join(launch(t, cfg, 2, checking(func(ctx context.Context, c *Comm, k *checker) {
+			var want, got [takers * each]int
+			for i := range want {
+				if want[i] = 1 + i%3*i*500; c.Rank() == 0 {
+					k.ok(Send(ctx, c, make([]int, want[i]), 1, i))
+				}
+			}
+			if c.Rank() == 0 {
+				return
+			}
+			var wg sync.WaitGroup
+			for range takers {
+				wg.Go(func() {
+					for range each {
+						buf, status, _ := RecvNew[int](ctx, c, AnyRank, AnyTag)
+						got[status.Tag] += len(buf)
+					}
+				})
+			}
+			wg.Wait()
+			k.equal("the lengths", got, want)
+		}))...))
+	}
 }
 
 func TestProbeOfARankThatWentBeforeFirstContact(t *testing.T) {
@@ -202,6 +260,11 @@ func TestValues(t *testing.T) {
 			given = &tree{Name: "a", Children: map[string]*tree{"b": {Born: born}}}
 			k.ok(SendValue(ctx, c, map[int]string{1: "x"}, 0, 1), SendValue[*tree](ctx, c, nil, 0, 2), SendValue(ctx, c, "text", 0, 3))
 			k.fails(SendValue(ctx, c, []any{tree{cache: []int{1}}}, 0, 4), fabric.ErrInvalid, "cache of comm.tree")
+			loop, list := &tree{Children: map[string]*tree{}}, []any{nil}
+			loop.Children["self"], list[0] = loop, list
+			k.fails(SendValue(ctx, c, loop, 0, 4), fabric.ErrInvalid, "cycle through a *comm.tree")
+			k.fails(SendValue(ctx, c, list, 0, 4), fabric.ErrInvalid, "cycle")
+			k.ok(SendValue(ctx, c, []*tree{given, given}, NoRank, 4))
 		}
 		if c.Rank() == 0 {
 			m, _, err := RecvValue[map[int]string](ctx, c, 1, 1)

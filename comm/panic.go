@@ -20,15 +20,13 @@ const (
 
 // closeInPanic gives the caller its buffers back, and reports whether the rest of Close is seen to.
 func (c *Comm) closeInPanic(place string) bool {
-	j, why := c.job, fmt.Errorf("it panicked at %s", place)
-	if !j.runner.catches && j.size > 1 {
-		j.failing.Do(func() { j.announceFailure(why.Error()) })
+	j, why := c.job, c.job.notePanic(place)
+	if j.oneGoroutine && (c != j.world || j.domain == nil) { // which may go on to use the endpoint
+		return false
 	}
 	comms := []*Comm{c}
 	if c == j.world {
 		comms = j.slots.comms()
-	} else if j.oneGoroutine { // which may go on to use the world
-		return false
 	}
 	for _, c := range comms {
 		c.closed.Store(true)
@@ -49,6 +47,15 @@ func (c *Comm) closeInPanic(place string) bool {
 		_ = c.finishClosing() // nobody is left to tell
 	}()
 	return true
+}
+
+// notePanic prints the place, unless a runner will print more.
+func (j *job) notePanic(place string) error {
+	why := fmt.Errorf("it panicked at %s", place)
+	if !j.runner.catches && j.size > 1 {
+		j.failing.Do(func() { j.announceFailure(why.Error()) })
+	}
+	return why
 }
 
 // endRequests ends those in flight. The other ranks hear of that only if there is a collective among them.

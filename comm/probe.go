@@ -65,7 +65,8 @@ func (c *Comm) hasFinished(p *partner, why error) bool {
 }
 
 // RecvNew is [Recv] into a new slice, which is as long as the message. A message above
-// [Config.AllocationLimit] gives [fabric.ErrTruncated], and is left for Recv.
+// [Config.AllocationLimit] gives [fabric.ErrTruncated], and is used up. No other goroutine's
+// receive can come between the look at the length and the receive.
 func RecvNew[T any](ctx context.Context, c *Comm, from, tag int) ([]T, Status, error) {
 	elem, err := element.Of[T]()
 	if err != nil {
@@ -74,38 +75,39 @@ func RecvNew[T any](ctx context.Context, c *Comm, from, tag int) ([]T, Status, e
 	return receiveNew[T](ctx, c, "RecvNew", message{fabric.OpRecv, elem, from, tag})
 }
 
-func receiveNew[T any](ctx context.Context, c *Comm, name string, m message) ([]T, Status, error) {
+func receiveNew[T any](ctx context.Context, c *Comm, name string, m message) (buf []T, status Status, err error) {
 	v := c.begin(name)
-	t, status, claimed, err := c.claim(ctx, m)
-	if t == nil {
-		v.end(0)
-		return nil, status, err
-	}
-	var buf []T
-	if claimed.Data == uint64(m.elem) && claimed.Size <= c.job.allocationLimit {
-		buf = make([]T, status.Count)
-	}
-	if status, err = c.complete(ctx, v, t, c.post(t, element.Bytes(buf), claimed.Ticket)); err != nil {
-		return nil, status, err
-	}
-	return buf, status, nil
-}
-
-// claim takes a message out of matching, and returns the transfer to receive it with.
-func (c *Comm) claim(ctx context.Context, m message) (_ *transfer, status Status, seen fabric.Message, err error) {
-	status, seen, err = c.probe(ctx, m, 0)
-	if err == nil && seen.Size > c.job.allocationLimit {
-		err = c.failure(message{m.op, m.elem, status.Rank, status.Tag}, fmt.Errorf("%w: it has %d bytes, and Config.AllocationLimit is %d",
-			fabric.ErrTruncated, seen.Size, c.job.allocationLimit))
-	}
-	if err == nil {
-		status, seen, err = c.probe(ctx, m, fabric.Claim)
+	for again := true; again; {
+		buf, status, again, err = receiveClaimed[T](ctx, c, m)
 	}
 	if err != nil {
-		return nil, status, seen, err
+		buf = nil
 	}
-	t, err := c.transferFor(message{m.op, m.elem, status.Rank, status.Tag})
-	return t, status, seen, err
+	v.end(sizeOf(buf))
+	return buf, status, err
+}
+
+// receiveClaimed takes a message out of matching, and receives it. If its sender cancels it in
+// between, that must have no effect here, and the caller tries again.
+func receiveClaimed[T any](ctx context.Context, c *Comm, m message) (buf []T, _ Status, again bool, _ error) {
+	status, claimed, err := c.probe(ctx, m, fabric.Claim)
+	if err != nil {
+		return nil, status, false, err
+	}
+	m.rank, m.tag = status.Rank, status.Tag
+	t, err := c.transferFor(m)
+	if t == nil {
+		return nil, status, false, err
+	}
+	tooLong := claimed.Size > c.job.allocationLimit
+	if claimed.Data == uint64(m.elem) && !tooLong {
+		buf = make([]T, status.Count)
+	}
+	status, err = c.complete(ctx, nil, t, c.post(t, element.Bytes(buf), claimed.Ticket))
+	if tooLong && errors.Is(err, fabric.ErrTruncated) {
+		err = c.failure(m, fmt.Errorf("%w: it has %d bytes, and Config.AllocationLimit is %d", fabric.ErrTruncated, claimed.Size, c.job.allocationLimit))
+	}
+	return buf, status, errors.Is(err, fabric.ErrCanceled), err
 }
 
 // probe is peek until there is a message.

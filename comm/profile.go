@@ -32,8 +32,10 @@ func (j *job) writeProfile(ctx context.Context) error {
 	all := []profile.Rank{o.profile.Finish()}
 	o.mu.Unlock()
 	profiles := func(c *card) bool { return c.wishes&wantsProfile != 0 }
+	defer j.reporter.closeAwaits(AnyRank)
 	return failed("profile", j.withParcels(func(p parcels) error {
 		if first := slices.IndexFunc(j.cards, profiles); first != j.rank {
+			j.reporter.closeAwaits(first)
 			if p.send(ctx, profileParcel, all[0].Encode(), j.peers[first]) != nil {
 				return profile.WriteTotals(os.Stderr, all)
 			}
@@ -43,6 +45,7 @@ func (j *job) writeProfile(ctx context.Context) error {
 			if !profiles(j.cards[rank]) {
 				continue
 			}
+			j.reporter.closeAwaits(rank)
 			r := profile.Rank{}
 			data, err := p.receive(ctx, profileParcel, j.peers[rank], profile.MaxSize)
 			if err == nil {

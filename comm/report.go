@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -36,6 +37,7 @@ const (
 type reporter struct {
 	asked         chan struct{}
 	quit, stopped chan struct{}
+	closing       atomic.Pointer[int] // see closeAwaits
 
 	// These are the goroutine's own.
 	job     *job
@@ -90,6 +92,29 @@ func (r *reporter) ask() {
 	case r.asked <- struct{}{}:
 	default:
 	}
+}
+
+// closeAwaits notes the rank that the world's Close needs for the profile, or AnyRank in its other steps.
+func (r *reporter) closeAwaits(rank int) { r.closing.Store(&rank) }
+
+// reportJoining stands in for the reporter while there is no world to ask. It only prints, since the
+// launcher takes no value from a rank that is in its barrier.
+func (j *job) reportJoining(after time.Duration) (stop func()) {
+	signals, quit := make(chan os.Signal, 1), make(chan struct{})
+	signal.Notify(signals, reportSignal)
+	go func() {
+		defer signal.Stop(signals)
+		for overdue := time.After(cmp.Or(after, forever)); ; {
+			select {
+			case <-quit:
+				return
+			case <-signals:
+			case <-overdue:
+			}
+			fmt.Fprint(os.Stderr, &waits.Report{Rank: j.rank, Calls: []string{"comm.Join"}, Waits: []waits.Wait{{What: "the ranks that have not joined"}}})
+		}
+	}()
+	return func() { close(quit) }
 }
 
 func (r *reporter) stop() {
@@ -170,7 +195,23 @@ func (j *job) state() *waits.Report {
 	for _, c := range comms {
 		c.addState(r)
 	}
+	if rank := j.reporter.closing.Load(); rank != nil && len(r.Waits) == 0 {
+		r.Waits = append(r.Waits, j.closingWait(*rank))
+	}
 	return r
+}
+
+func (j *job) closingWait(rank int) waits.Wait {
+	if rank != AnyRank {
+		return waits.Wait{What: fmt.Sprintf("the Close of rank %d, for the profile", rank), Ranks: []int{rank}}
+	}
+	w := waits.Wait{What: "the progress of other ranks, or their part in its last collective", Guess: true}
+	for rank, peer := range j.peers {
+		if info, _ := j.ep.PeerInfo(peer); rank != j.rank && info.Err == nil {
+			w.Ranks = append(w.Ranks, rank)
+		}
+	}
+	return w
 }
 
 func (c *Comm) addState(r *waits.Report) {

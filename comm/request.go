@@ -13,6 +13,9 @@ import (
 
 // A Request is a message, an access to a window or a collective in flight. Call Wait once for each.
 // The zero Request has ended, and succeeded.
+//
+// One goroutine at a time may wait for a request. While one is in Wait or Await, the calls of
+// another on that request block, apart from Done.
 type Request struct {
 	t       *transfer
 	use     uint64

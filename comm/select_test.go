@@ -74,3 +74,33 @@ func TestRequestsInASelect(t *testing.T) {
 		}))...))
 	}
 }
+
+// Each request is watched in all three ways, one after another, before its communicator ends.
+func TestWatchedRequestsEndWithTheirCommunicator(t *testing.T) {
+	for _, cfg := range []Config{{}, {Provider: "released"}, {CQ: fabric.CQConfig{ManualProgress: true}}} {
+		require.NoError(t, errors.Join(launch(t, cfg, 1, checking(func(ctx context.Context, world *Comm, k *checker) {
+			for _, want := range []error{ErrRevoked, fabric.ErrClosed} {
+				c, err := world.Dup(ctx)
+				requests := []Request{started(StartRecv[byte](c, nil, 0, 1))}
+				_, _, timeout := WaitAny(brief(ctx), requests)
+				ready := requests[0].Ready()
+				k.ok(err, expectError(timeout, context.DeadlineExceeded), expectError(requests[0].Await(brief(ctx)), context.DeadlineExceeded))
+				ended := make(chan error)
+				go func() {
+					_, _, err := WaitAny(ctx, requests)
+					ended <- err
+				}()
+				if errors.Is(want, ErrRevoked) {
+					c.Revoke(nil)
+				} else {
+					k.ok(c.Close())
+				}
+				select {
+				case <-ready:
+				case <-ctx.Done():
+				}
+				k.fails(<-ended, want)
+			}
+		}))...))
+	}
+}

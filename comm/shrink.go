@@ -57,7 +57,8 @@ func (v verdict) farewell() uint64 {
 // ranks, also if more die meanwhile. One that dies then may be among them, so that the new
 // communicator fails in turn, and can be shrunk in turn.
 //
-// c stays open, until the caller closes it. The world is closed last, as always.
+// c stays open, until the caller closes it. The world is closed last, as always, and does not
+// report messages that were lost with the ranks that are left out.
 //
 // If ctx ends first, the others go on as if this rank had died. A rank that they took for
 // lost, since only its links broke, gets [fabric.ErrPeerLost], unless it can reach none of them.
@@ -88,6 +89,11 @@ func (c *Comm) shrink(ctx context.Context, ch fabric.Channel) (*Comm, error) {
 		return nil, failed("shrink", err)
 	}
 	c.ep.part(c.slot, c.id, a.verdict.farewell())
+	for rank := range c.Size() {
+		if p := c.partner(rank); !a.verdict.has(rank) {
+			c.job.fates.writeOff(c.ep, p.peer)
+		}
+	}
 	return sub, nil
 }
 

@@ -4,14 +4,18 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/pmiserver"
+	"github.com/weft-fabric/weft/pmi"
 )
 
 // A mortal is a channel on which the rank dies at one of its posts.
@@ -161,4 +165,56 @@ func TestShrinkAfterABrokenLink(t *testing.T) {
 		}
 		k.ok(err, expect("the ranks", worldRanks(c), []int{0, 1}), Barrier(ctx, c))
 	}))...))
+}
+
+// A send succeeds, and its receiver turns out to have gone. The world itself is never revoked.
+func TestCloseReportsALossUnlessShrinkHas(t *testing.T) {
+	for _, shrinks := range []bool{false, true} {
+		idle, gone := make(chan struct{}), make(chan struct{})
+		errs := launch(t, Config{Provider: "sockets", CQ: unlocked, Domain: fabric.DomainConfig{Linger: 100 * time.Millisecond}}, 2,
+			checking(func(ctx context.Context, world *Comm, k *checker) {
+				c, err := world.Dup(ctx)
+				k.ok(err)
+				_, err = Sendrecv[byte, byte](ctx, c, nil, 1-c.Rank(), 0, nil, 1-c.Rank(), 0)
+				if k.ok(err, Barrier(ctx, c)); c.Rank() == 1 {
+					<-idle
+					_ = world.job.domain.Close()
+					close(gone)
+					return
+				}
+				close(idle)
+				<-gone
+				k.ok(Send(ctx, c, []int{1}, 1, 0))
+				for c.partner(1).gone.Load() == nil && ctx.Err() == nil { // a call that waited would take the news
+					k.ok(c.ep.Progress())
+				}
+				if shrinks {
+					_, err = c.Shrink(ctx)
+					k.ok(err, world.Close())
+				} else {
+					k.fails(world.Close(), fabric.ErrUndelivered, "rank 1")
+				}
+			}))
+		require.NoError(t, errs[0])
+	}
+}
+
+// Under a rendezvous, rank 0 is the launcher too.
+func TestTheLauncherMayBeAmongTheLost(t *testing.T) {
+	ctx, server := patient(t), pmiserver.New("test", 2)
+	var worlds [2]*Comm
+	var sockets [2]*os.File
+	var wg sync.WaitGroup
+	for rank := range worlds {
+		launcher, process := serve(t, server, rank)
+		place(t, process, rank, 2)
+		client, err := pmi.Connect(ctx)
+		require.NoError(t, err)
+		sockets[rank] = launcher
+		wg.Go(func() { worlds[rank], _ = Config{}.join(ctx, client, runner{}) })
+	}
+	wg.Wait()
+	require.NoError(t, errors.Join(worlds[0].Close(), sockets[1].Close()))
+	_, err := worlds[1].Shrink(ctx)
+	require.NoError(t, errors.Join(err, worlds[1].Close()))
 }

@@ -103,7 +103,9 @@ func (s stack) hasLabel(name string, value uint64) bool {
 func (s stack) call() string {
 	for i, f := range s.frames[:max(len(s.frames)-1, 0)] {
 		name, caller := f.own(), s.frames[i+1]
-		if name == "job.call" {
+		if name == "job.leave" && strings.HasPrefix(caller.own(), "job.call") {
+			return "comm.Close at the end of Run"
+		} else if name == "job.call" {
 			break
 		} else if public.MatchString(name) && caller.own() == "" && !strings.Contains(name, "Run") {
 			return fmt.Sprintf("comm.%s at %s", name, caller.place)

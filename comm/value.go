@@ -15,9 +15,9 @@ import (
 )
 
 // SendValue sends a value of any type, such as a string, a map or a tree, for [RecvValue]. It is
-// [Send] of the value's encoding by package [gob], whose rules hold: a value must have no cycle, and
-// the types in interfaces must be registered. But a struct's field that gob would leave out,
-// since it is not exported or is a function or a channel, is an error unless it is zero.
+// [Send] of the value's encoding by package [gob], whose rules hold: the types in interfaces
+// must be registered. A cycle is an error. So is a struct's field that gob would leave out,
+// since it is not exported or is a function or a channel, unless it is zero.
 func SendValue[T any](ctx context.Context, c *Comm, v T, to, tag int) error {
 	data, err := encode(v)
 	if err != nil {
@@ -79,9 +79,9 @@ type box[T any] struct{ Value T }
 
 func encode[T any](v T) ([]byte, error) {
 	var b bytes.Buffer
-	err := gob.NewEncoder(&b).Encode(&box[T]{v})
-	if omitted := findOmitted(reflect.ValueOf(&v).Elem()); omitted != nil {
-		err = omitted
+	err := trail{}.check(reflect.ValueOf(&v).Elem())
+	if err == nil {
+		err = gob.NewEncoder(&b).Encode(&box[T]{v})
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", fabric.ErrInvalid, err)
@@ -97,20 +97,40 @@ func decode[T any](data []byte) (T, error) {
 	return b.Value, nil
 }
 
-// findOmitted looks for a part of v that gob would drop in silence.
-func findOmitted(v reflect.Value) error {
+// A trail has the pointers, maps and slices that lead to a part of a value.
+type trail map[reference]bool
+
+type reference struct {
+	typ     reflect.Type
+	address uintptr
+	length  int // of a slice
+}
+
+// check looks for a part of v that gob would drop in silence, or follow until the stack overflows.
+func (t trail) check(v reflect.Value) error {
 	if !v.IsValid() || isPlain(v.Type()) {
 		return nil
 	}
+	if k := v.Kind(); k == reflect.Pointer || k == reflect.Map || k == reflect.Slice {
+		r := reference{typ: v.Type(), address: v.Pointer()}
+		if k == reflect.Slice {
+			r.length = v.Len()
+		}
+		if t[r] {
+			return fmt.Errorf("the value has a cycle through a %v; use indexes for its links, or give it GobEncode and GobDecode", r.typ)
+		}
+		t[r] = true
+		defer delete(t, r)
+	}
 	switch v.Kind() {
 	case reflect.Pointer, reflect.Interface:
-		return findOmitted(v.Elem())
+		return t.check(v.Elem())
 	case reflect.Slice, reflect.Array, reflect.Map:
 		if isPlain(v.Type().Elem()) && (v.Kind() != reflect.Map || isPlain(v.Type().Key())) {
 			return nil
 		}
 		for key, part := range v.Seq2() {
-			if err := cmp.Or(findOmitted(key), findOmitted(part)); err != nil {
+			if err := cmp.Or(t.check(key), t.check(part)); err != nil {
 				return err
 			}
 		}
@@ -121,7 +141,7 @@ func findOmitted(v reflect.Value) error {
 			} else if !f.IsExported() {
 				continue
 			}
-			if err := findOmitted(part); err != nil {
+			if err := t.check(part); err != nil {
 				return err
 			}
 		}

@@ -98,9 +98,15 @@ func (w *Window[T]) Len(rank int) int {
 
 // Close waits until every rank has called it, and gives the caller its slice back, also on an
 // error. Call it when the caller's own accesses have ended, and before the communicator is closed.
+//
+// It is a collective, so do not defer it: a rank that returns an error would wait here for the
+// others. In a panic it revokes the communicator, and waits for nobody.
 func (w *Window[T]) Close(ctx context.Context) error {
 	if w.closed.Swap(true) {
 		return nil
+	}
+	if place, ok := panicPlace(); ok {
+		w.comm.Revoke(w.comm.job.notePanic(place))
 	}
 	err := Barrier(ctx, w.comm)
 	if closing := w.region.Close(); !errors.Is(closing, fabric.ErrClosed) { // as it is after the world's Close

@@ -71,3 +71,21 @@ func TestWindowOfARankThatIsLost(t *testing.T) {
 		k.fails(err, ErrRevoked, "at offset 0 in the window of rank 1")
 	}))...))
 }
+
+func TestAPanicPassesADeferredCloseOfAWindow(t *testing.T) {
+	trouble := errors.New("the real cause")
+	require.ErrorIs(t, RunLocal(patient(t), 3, func(ctx context.Context, c *Comm) error {
+		w, err := NewWindow(ctx, c, []int{0})
+		if err != nil {
+			return err
+		}
+		defer func() { _ = w.Close(ctx) }()
+		if c.Rank() == 1 {
+			panic(trouble)
+		}
+		if _, err = Recv[byte](ctx, c, nil, 1, 0); errors.Is(err, context.DeadlineExceeded) {
+			t.Error("the panic was held up")
+		}
+		return err
+	}), trouble)
+}

@@ -17,12 +17,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/comm"
+	"github.com/weft-fabric/weft/fabric"
 )
 
 // These tests are of what programs on comm show when they fail, hang or are profiled.
 
 func init() {
 	helpers["test-fail"], helpers["test-defer"], helpers["test-hang"] = failUnderRun, panicUnderClose, hang
+	helpers["test-late"] = late
 }
 
 type exitCode int
@@ -46,6 +48,11 @@ func sumUntilFailure(ctx context.Context, c *comm.Comm, fail func() error) error
 
 func failUnderRun(args []string) error {
 	comm.Run(func(ctx context.Context, world *comm.Comm) error {
+		if args[0] == "busy" && world.Rank() != 2 {
+			time.Sleep(time.Hour)
+		} else if args[0] == "busy" {
+			return exitCode(7)
+		}
 		return sumUntilFailure(ctx, world, func() error {
 			defer slowCleanUp()
 			switch args[0] {
@@ -100,7 +107,7 @@ var starters = map[string]func(t *testing.T, ranks int, args ...string) *exec.Cm
 
 func TestRunShowsTheFirstFailure(t *testing.T) {
 	for name, starter := range starters {
-		for way, status := range map[string]int{"error": 7, "revoke": 7, "panic": 2, "abort": 42} {
+		for way, status := range map[string]int{"error": 7, "busy": 7, "revoke": 7, "panic": 2, "abort": 42} {
 			t.Run(name+"/"+way, func(t *testing.T) {
 				e := finish(t, starter(t, 4, "test-fail", way))
 				assert.Equal(t, status, e.status, e.stderr)
@@ -182,6 +189,32 @@ func TestAJobThatHangsSaysWhy(t *testing.T) {
 			assert.Contains(t, out, "rank 1 has not received 3 float32 from rank 2 with tag 41")
 			assert.NotContains(t, out, "rank 2 is in comm")
 		})
+	}
+}
+
+// late has rank 0 wait for the end of its standard input, before it joins or before it closes.
+func late(args []string) error {
+	pause := func(before string) {
+		if args[0] == before && os.Getenv("PMI_RANK") == "0" {
+			_, _ = os.Stdin.Read(make([]byte, 1))
+		}
+	}
+	pause("join")
+	comm.Config{CQ: fabric.CQConfig{ManualProgress: true}}.Run(func(context.Context, *comm.Comm) error {
+		pause("close")
+		return nil
+	})
+	return nil
+}
+
+func TestAJobThatHangsAtEitherEndSaysWhy(t *testing.T) {
+	for before, want := range map[string][]string{
+		"join":  {"rank 1 is in comm.Join", "rank 1 awaits the ranks that have not joined"},
+		"close": {"rank 1 is in comm.Close at the end of Run", "weft run: rank 1 waits for rank 0"},
+	} {
+		cmd := starters["run"](t, 2, "test-late", before)
+		cmd.Env = append(cmd.Env, "WEFT_REPORT_AFTER=300ms", "WEFT_PROFILE="+filepath.Join(t.TempDir(), "profile.json"))
+		assert.Contains(t, readUntil(t, cmd, want[1], func() {}), want[0])
 	}
 }
 
