@@ -74,7 +74,7 @@ func (g *Group) prepare(op *operation, c *call) error {
 	if err := checkCount(count); err != nil {
 		return err
 	}
-	s := shape{c.sign(uint64(c.root)<<countBits | uint64(count)), c.dstLen, c.srcLen, overlap(c.dst, c.src)}
+	s := shape{c.sign(uint64(c.root)<<countBits | uint64(count)), c.dstLen, c.srcLen, element.Overlap(c.dst, c.src)}
 	if s != op.shape {
 		if err := g.checkLengths(c, count); err != nil {
 			return err
@@ -133,9 +133,3 @@ func checkInPlace(c *call, own int) error {
 
 // same reports whether two buffers start at the same byte.
 func same(a, b []byte) bool { return unsafe.SliceData(a) == unsafe.SliceData(b) }
-
-func overlap(a, b []byte) bool {
-	return len(a) > 0 && len(b) > 0 &&
-		uintptr(unsafe.Pointer(&a[0])) <= uintptr(unsafe.Pointer(&b[len(b)-1])) &&
-		uintptr(unsafe.Pointer(&b[0])) <= uintptr(unsafe.Pointer(&a[len(a)-1]))
-}

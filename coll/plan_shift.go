@@ -1,5 +1,7 @@
 package coll
 
+import "github.com/weft-fabric/weft/internal/element"
+
 // The collectives in which all members send to all, by shifts round the ring.
 
 // allgather fills the blocks of p.in. If they do not lie end to end in the order in which
@@ -86,7 +88,7 @@ func (p *plan) pairwise(c *call, in, out block) {
 		post(doRecv, c.root, in)
 		return
 	}
-	if c.kind == alltoallv && overlap(c.dst, c.src) {
+	if c.kind == alltoallv && element.Overlap(c.dst, c.src) {
 		p.copy(p.temp(len(c.src)), srcSpan(len(c.src))) // the first in scratch, so the offsets hold
 		for rank := range p.out {
 			p.out[rank].buffer = scratchBuffer

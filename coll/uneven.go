@@ -3,6 +3,8 @@ package coll
 import (
 	"cmp"
 	"slices"
+
+	"github.com/weft-fabric/weft/internal/element"
 )
 
 // This file checks the collectives whose blocks differ in length.
@@ -41,7 +43,7 @@ func (g *Group) prepareUneven(op *operation, c *call) (err error) {
 	case c.kind.hasRoot() && !isRoot:
 		err = checkCount(max(in.count, out.count))
 	case in.count == out.count:
-		if overlap(c.dst, c.src) {
+		if element.Overlap(c.dst, c.src) {
 			err = checkInPlace(c, max(in.off, out.off))
 		}
 	case c.kind == alltoallv:

@@ -3,7 +3,6 @@ package comm
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -14,8 +13,8 @@ import (
 // A Request is a message, an access to a window or a collective in flight. Call Wait once for each.
 // The zero Request has ended, and succeeded.
 //
-// One goroutine at a time may wait for a request. While one is in Wait or Await, the calls of
-// another on that request block, apart from Done.
+// Several goroutines may call Await and Ready on one request at once. Wait, [WaitAll] and [WaitAny]
+// use it up, so they must follow those calls.
 type Request struct {
 	t       *transfer
 	use     uint64
@@ -164,14 +163,10 @@ func (r Request) Await(ctx context.Context) error {
 		return nil
 	}
 	defer t.comm.begin("Await").end(0)
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.use.Load() != r.use {
-		return nil
-	} else if t.expires(ctx) {
-		return failed("wait", fmt.Errorf("%s: %w", t.describe(), ctx.Err()))
+	if _, err := firstToEnd(ctx, []Request{r}); err != nil {
+		return err
 	}
-	t.end(context.Background())
+	t.tryEnd()
 	return nil
 }
 

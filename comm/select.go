@@ -148,32 +148,40 @@ func WaitAny(ctx context.Context, requests []Request) (index int, _ Status, _ er
 	if c := commOf(requests); c != nil {
 		defer c.begin("WaitAny").end(0)
 	}
+	i, err := firstToEnd(ctx, requests)
+	if i < 0 {
+		return -1, Status{}, err
+	}
+	r := requests[i]
+	requests[i] = Request{}
+	status, _, err := r.wait(ctx, nil)
+	return i, status, err
+}
+
+// firstToEnd waits for a request that is not zero to end, and returns its index or -1. It holds
+// no request's mutex meanwhile, so it keeps no other goroutine from its context or its select.
+func firstToEnd(ctx context.Context, requests []Request) (int, error) {
+	c := commOf(requests)
+	var err error
 	for first := true; ; first = false {
-		c := commOf(requests)
 		var before uint64
 		if c != nil && !first {
 			before, _ = c.job.endings.count.Value()
 		}
 		for i, r := range requests {
 			if r != (Request{}) && r.hasEnded() {
-				requests[i] = Request{}
-				status, _, err := r.wait(ctx, nil)
-				return i, status, err
+				return i, nil
 			}
 		}
-		var err error
 		switch {
 		case c == nil:
-			return -1, Status{}, nil
+			return -1, nil
+		case err != nil:
+			return -1, failed("wait", fmt.Errorf("%s: %w", describeAll(requests), err))
 		case first:
 			err = c.job.watch(requests)
 		default:
-			if err = c.job.endings.count.Wait(ctx, before+1); err != nil {
-				err = fmt.Errorf("%s: %w", describeAll(requests), err)
-			}
-		}
-		if err != nil {
-			return -1, Status{}, failed("wait", err)
+			err = c.job.endings.count.Wait(ctx, before+1)
 		}
 	}
 }

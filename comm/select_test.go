@@ -3,7 +3,9 @@ package comm
 import (
 	"context"
 	"errors"
+	"runtime"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -103,4 +105,19 @@ func TestWatchedRequestsEndWithTheirCommunicator(t *testing.T) {
 			}
 		}))...))
 	}
+}
+
+func TestAwaitKeepsNoOtherGoroutineWaiting(t *testing.T) {
+	ctx, world := alone(t, Config{ReportAfter: time.Hour}) // whose observer shows the calls in progress
+	r := started(StartRecv[byte](world, nil, 0, 1))
+	awaited := make(chan error)
+	go func() { awaited <- r.Await(ctx) }()
+	for !world.job.observer.overdue(time.Millisecond) {
+		runtime.Gosched()
+	}
+	ready := r.Ready()
+	require.ErrorIs(t, r.Await(brief(ctx)), context.DeadlineExceeded)
+	require.NoError(t, Send[byte](ctx, world, nil, 0, 1))
+	<-ready
+	require.NoError(t, errors.Join(<-awaited, WaitAll(ctx, r)))
 }
