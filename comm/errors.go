@@ -134,6 +134,8 @@ func (c *Comm) explain(ctx context.Context, t *transfer, results []fabric.Comple
 		return ctx.Err()
 	case errors.Is(err, fabric.ErrPeerLost):
 		return c.loss(c.ranks[result.Peer], err)
+	case errors.Is(err, fabric.ErrBadKey): // an endpoint closes its regions before it says goodbye
+		return fmt.Errorf("%s: %w: it has closed its window, or is leaving the job", c.name(t.rank), fabric.ErrPeerLost)
 	}
 	return err
 }

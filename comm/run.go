@@ -112,10 +112,9 @@ func validStatus(status int) int {
 	return status
 }
 
-// isSecondary reports whether an error is only the result of another rank's failure. A window's
-// key goes bad only when its owner has given up on it.
+// isSecondary reports whether an error is only the result of another rank's failure.
 func isSecondary(err error) bool {
-	return errors.Is(err, fabric.ErrPeerLost) || errors.Is(err, fabric.ErrBadKey) || coll.RevokedElsewhere(err)
+	return errors.Is(err, fabric.ErrPeerLost) || coll.RevokedElsewhere(err)
 }
 
 func (j *job) fail(err error) {

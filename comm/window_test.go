@@ -59,17 +59,23 @@ func TestWindowsOfTwoTypes(t *testing.T) {
 }
 
 func TestWindowOfARankThatIsLost(t *testing.T) {
-	require.NoError(t, errors.Join(launch(t, Config{}, 2, checking(func(ctx context.Context, c *Comm, k *checker) {
-		w, err := NewWindow(ctx, c, []int{0})
-		if k.ok(err, Barrier(ctx, c)); c.Rank() == 1 {
-			return
-		}
-		for err == nil {
-			err = w.Accumulate(ctx, nil, []int{1}, Sum, 1, 0)
-		}
-		k.equal("an error for a rank that has gone", errors.Is(err, fabric.ErrPeerLost), true)
-		k.fails(err, ErrRevoked, "at offset 0 in the window of rank 1")
-	}))...))
+	for _, slowly := range []bool{false, true} {
+		require.NoError(t, errors.Join(launch(t, Config{}, 2, checking(func(ctx context.Context, c *Comm, k *checker) {
+			w, err := NewWindow(ctx, c, []int{0})
+			if k.ok(err, Barrier(ctx, c)); c.Rank() == 1 {
+				if slowly { // it stops after the first step of its endpoint's Close
+					k.ok(w.region.Close())
+					_, _ = Recv[byte](ctx, c, nil, 0, 0)
+				}
+				return
+			}
+			for err == nil {
+				err = w.Accumulate(ctx, nil, []int{1}, Sum, 1, 0)
+			}
+			k.equal("an error for a rank that has gone", errors.Is(err, fabric.ErrPeerLost), true)
+			k.fails(err, ErrRevoked, "at offset 0 in the window of rank 1")
+		}))...))
+	}
 }
 
 func TestAPanicPassesADeferredCloseOfAWindow(t *testing.T) {
