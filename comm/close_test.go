@@ -223,6 +223,7 @@ func TestARankThatIsGoneBeforeFirstContact(t *testing.T) {
 					defer close(gone)
 					if dies {
 						c.closed.Store(true)
+						c.job.reporter.stop()
 						return c.job.domain.Close()
 					}
 					return c.Close()
