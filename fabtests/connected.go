@@ -108,6 +108,9 @@ func connectedOperations(r *rank) {
 		conn = c.Peer
 		require.Equal(r, fabric.LinkConnecting, r.link(conn).State)
 		require.NotEmpty(r, r.link(conn).Path)
+		if r.info.Config.Encrypt && r.link(conn).Path != "shm" {
+			require.NotNil(r, r.link(conn).TLS, "the request came in the clear")
+		}
 		r.recv(make([]byte, 8), fabric.RecvOp{From: conn, Tag: 1})
 		r.staysQuiet()
 		require.NoError(r, r.ep.Accept(conn, answer))

@@ -27,12 +27,13 @@ each row as it comes. With no --test it runs latency, rate and bandwidth. With n
 
 Tests:
   latency               tagged ping-pong: one-way time, in us
+  triggered             the same, with each answer started by a counter
   rate, bandwidth       windows of 64 tagged messages: million a second, or MB/s
   put, get              windows of 64 remote writes or reads: MB/s
   mr-hit, mr-miss       register and close a region, cached or not: us
   allreduce, allgather  one collective call on two ranks: us`,
 	define: func(flags *flag.FlagSet) func([]string) error {
-		o := &benchOptions{time: bench.DefaultTime}
+		o := &benchOptions{time: bench.DefaultTime, endpoint: endpointKinds[0]}
 		providerFlag(flags, &o.hints, "the best")
 		flags.Func("test", "the test's `NAME`, or several with commas between them", o.setTests)
 		flags.Func("size", "the `SIZE` of one operation, such as 8, 4K or 1MiB", o.setSize)
@@ -44,6 +45,7 @@ Tests:
 			}
 			return nil
 		})
+		flags.Func("endpoint", "the `KIND` of endpoint, the same on both sides: "+strings.Join(endpointKinds, ", ")+" (default reliable)", o.setEndpoint)
 		flags.BoolVar(&o.pin, "pin", false, "keep the two processes on the first two allowed CPUs")
 		flags.BoolVar(&o.blocking, "blocking", false, "use the library's defaults: automatic progress, locks and blocking waits")
 		asJSON := jsonFlag(flags)
@@ -74,6 +76,8 @@ type benchOptions struct {
 	listen string
 	server fabric.Name
 
+	endpoint string // one of endpointKinds
+
 	pin, blocking, asJSON bool
 }
 
@@ -87,6 +91,20 @@ func (o *benchOptions) setTests(text string) error {
 		return fmt.Errorf("want one of %s", strings.ReplaceAll(strings.Trim(fmt.Sprint(known), "[]"), " ", ", "))
 	}
 	return nil
+}
+
+var endpointKinds = []string{"reliable", "connected"}
+
+func (o *benchOptions) setEndpoint(text string) error {
+	if o.endpoint = word(text); !slices.Contains(endpointKinds, o.endpoint) {
+		return errors.New("want one of " + strings.Join(endpointKinds, ", "))
+	}
+	return nil
+}
+
+// nodeConfig is what both sides of a measurement have in common.
+func nodeConfig(endpoint string, blocking bool) bench.Config {
+	return bench.Config{Blocking: blocking, Connected: endpoint == "connected"}
 }
 
 func (o *benchOptions) setSize(text string) error {
@@ -164,13 +182,13 @@ func (o *benchOptions) measure() (err error) {
 		keepLocal(&info)
 		// The peer starts first, to inherit all the allowed CPUs.
 		var p *benchPeer
-		if p, err = startBenchPeer(peerOrders{info.Provider, o.blocking, o.pin}); err != nil {
+		if p, err = startBenchPeer(peerOrders{info.Provider, o.endpoint, o.blocking, o.pin}); err != nil {
 			return err
 		}
 		defer func() { err = errors.Join(err, p.stop()) }()
 		server = p.name
 	}
-	node, err := openNode(info, bench.Config{Blocking: o.blocking}, o.pin, 0)
+	node, err := openNode(info, nodeConfig(o.endpoint, o.blocking), o.pin, 0)
 	if err != nil {
 		return err
 	}
@@ -180,7 +198,7 @@ func (o *benchOptions) measure() (err error) {
 		if err != nil {
 			return err
 		}
-		row := benchRow{info.Provider, c.Test, c.Size, r.Value, r.Unit, r.AllocsPerOp, r.Ops, r.Path, o.blocking}
+		row := benchRow{info.Provider, c.Test, c.Size, r.Value, r.Unit, r.AllocsPerOp, r.Ops, r.Path, o.blocking, o.endpoint}
 		if err := row.print(o.asJSON, i == 0); err != nil {
 			return err
 		}
@@ -211,9 +229,9 @@ func (o *benchOptions) serve() error {
 	}
 	ctx, stop := interruptible()
 	defer stop()
-	node, err := openNode(info, bench.Config{Listen: o.listen, Blocking: o.blocking, Dropped: func(err error) {
-		fmt.Fprintln(os.Stderr, "weft bench: dropped a client:", err)
-	}}, o.pin, 1)
+	cfg := nodeConfig(o.endpoint, o.blocking)
+	cfg.Listen, cfg.Dropped = o.listen, func(err error) { fmt.Fprintln(os.Stderr, "weft bench: dropped a client:", err) }
+	node, err := openNode(info, cfg, o.pin, 1)
 	if err != nil {
 		return err
 	}
@@ -252,6 +270,7 @@ type benchRow struct {
 	Ops         int64      `json:"ops"`
 	Path        string     `json:"path"`
 	Blocking    bool       `json:"blocking"`
+	Endpoint    string     `json:"endpoint"`
 }
 
 func (r benchRow) print(asJSON, first bool) error {

@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
-	"github.com/weft-fabric/weft/fabtests/bench"
 )
 
 // benchPeerVerb starts the second process of a benchmark. It takes its orders
@@ -22,8 +21,8 @@ import (
 const benchPeerVerb = "internal-bench-peer"
 
 type peerOrders struct {
-	Provider      string
-	Blocking, Pin bool
+	Provider, Endpoint string
+	Blocking, Pin      bool
 }
 
 // A benchPeer is the second process, as the first one sees it.
@@ -95,7 +94,7 @@ func runBenchPeer(text string) error {
 		return err
 	}
 	keepLocal(&info)
-	node, err := openNode(info, bench.Config{Blocking: orders.Blocking}, orders.Pin, 1)
+	node, err := openNode(info, nodeConfig(orders.Endpoint, orders.Blocking), orders.Pin, 1)
 	if err != nil {
 		return err
 	}

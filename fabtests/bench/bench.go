@@ -40,6 +40,8 @@ const (
 	Allreduce Test = "allreduce"
 	// Allgather gathers float64s from two ranks: microseconds a call.
 	Allgather Test = "allgather"
+	// Triggered is Latency, with each answer posted ahead and started by a counter.
+	Triggered Test = "triggered"
 )
 
 const (
@@ -73,6 +75,7 @@ var kinds = []kind{
 	{MRMiss, microseconds, 1, [2]int64{2, 50}, 1, true, registration(fabric.RemoteRead)},
 	{Allreduce, microseconds, 1, [2]int64{5, 50}, 8, false, allreduce},
 	{Allgather, microseconds, 1, [2]int64{5, 50}, 8, false, allgather},
+	{Triggered, microseconds, 2, [2]int64{2, 50}, 1, false, triggeredPingPong},
 }
 
 type unit string

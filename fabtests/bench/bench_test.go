@@ -17,9 +17,13 @@ import (
 // open opens a node. It sleeps while it waits, since both nodes share this
 // process; the tests of cmd/weft poll.
 func open(t *testing.T, dropped func(error)) *Node {
+	return openWith(t, Config{Blocking: true, Dropped: dropped})
+}
+
+func openWith(t *testing.T, cfg Config) *Node {
 	info, err := fabric.Query(sockets.Provider(), fabric.Hints{Config: fabric.DomainConfig{Interface: "lo"}})
 	require.NoError(t, err)
-	n, err := Open(info, Config{Blocking: true, Dropped: dropped})
+	n, err := Open(info, cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = n.Close() }) // the test may have closed it
 	return n
@@ -46,6 +50,19 @@ func TestEveryTestAtAwkwardSizes(t *testing.T) {
 			assert.Equal(t, size > 0 || r.Unit != "MB/s", r.Value > 0, "%s of %d: %v", test, size, r.Value)
 		}
 	}
+}
+
+func TestEveryTestOverAConnection(t *testing.T) {
+	cfg := Config{Blocking: true, Connected: true, Dropped: func(err error) { t.Error(err) }}
+	server, client := serve(t, openWith(t, cfg)), openWith(t, cfg)
+	for _, test := range Tests() {
+		r, err := client.Measure(t.Context(), server, brief(test, 8))
+		require.NoError(t, err)
+		assert.Positive(t, r.Value, test)
+	}
+	assert.EqualValues(t, 1, client.ep.Stats().LinksMade)
+	_, err := open(t, nil).Measure(t.Context(), server, brief(Latency, 8))
+	assert.ErrorContains(t, err, "only by Connect")
 }
 
 func TestUnitsAndAlignment(t *testing.T) {

@@ -88,6 +88,9 @@ func (l *link) request(server fabric.Name, c Case) {
 	for n := len(l.done); n == len(l.done); {
 		n, l.err = l.cq.Read(l.done[:])
 	}
+	if l.err == nil {
+		l.peer, l.err = l.reach(l.peer)
+	}
 	l.tellAs(tagRequest, encodeRequest(c), nil)
 	l.tags, _ = l.hearAs(tagAccept)
 }

@@ -19,6 +19,8 @@ type Config struct {
 	// many goroutines, and waiting in [fabric.CQ.Wait]. Otherwise the node promises
 	// one goroutine, makes progress by itself, and polls.
 	Blocking bool
+	// Connected measures over a connection. Both nodes must agree in it.
+	Connected bool
 	// Dropped, if set, learns from [Node.Serve] why it gave up on a client.
 	Dropped func(error)
 }
@@ -38,6 +40,8 @@ type Node struct {
 	contexts uint64              // the last one given out
 	requests []fabric.Completion // of clients that await their turn
 	posted   int                 // receives for more of them
+
+	connections map[fabric.Peer]fabric.Peer // by server
 }
 
 // Open opens a node, in a domain of its own.
@@ -47,6 +51,7 @@ func Open(info fabric.Info, cfg Config) (*Node, error) {
 		return nil, err
 	}
 	n := &Node{cfg: cfg, domain: domain, injectSize: info.Limits.InjectSize, crowded: runtime.NumCPU() == 1, contexts: contextJunk}
+	n.connections = map[fabric.Peer]fabric.Peer{}
 	var cpus unix.CPUSet
 	n.pinned = unix.SchedGetaffinity(0, &cpus) == nil && cpus.Count() == 1
 	if err := n.open(); err != nil {
@@ -66,7 +71,7 @@ func (n *Node) open() (err error) {
 	if n.addresses, err = n.domain.OpenAddressVector(); err != nil {
 		return err
 	}
-	n.ep, err = n.domain.OpenEndpoint(fabric.EndpointConfig{CQ: n.cq, Addresses: n.addresses, Listen: n.cfg.Listen, ReportLoss: true})
+	n.ep, err = n.domain.OpenEndpoint(fabric.EndpointConfig{CQ: n.cq, Addresses: n.addresses, Listen: n.cfg.Listen, ReportLoss: true, Connected: n.cfg.Connected})
 	return err
 }
 

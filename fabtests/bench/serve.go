@@ -72,6 +72,7 @@ func (n *Node) listen(ctx context.Context) error {
 
 // note takes a completion that belongs to no link.
 func (n *Node) note(c *fabric.Completion) {
+	n.noteConnection(c)
 	if c.Op == fabric.OpPeerLost {
 		n.forget(c.Peer)
 	} else if c.Context == contextRequest {

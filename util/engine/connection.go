@@ -32,7 +32,7 @@ type connection struct {
 var (
 	errShutDown      = lost(errors.New("this side shut the connection down"))
 	errRejectedHere  = lost(errors.New("this side rejected the connection"))
-	errDialerLeft    = lost(errors.New("the dialer left before its request was accepted"))
+	errDialerLeft    = lost(errors.New("the dialer left before its request was accepted, or its link could not be set up"))
 	errNoConnection  = invalid("the endpoint is Connected, so posts take the handle of a connection, from Connect or OpConnectRequest")
 	errWantsOrdinary = errors.New("it wants an ordinary link, and this endpoint is Connected")
 	errWantsConnect  = errors.New("it called Connect, and this endpoint is not Connected")
