@@ -51,6 +51,9 @@ type Config struct {
 	Linger time.Duration
 	// NoOffload keeps the provider from taking over the barrier, for all members.
 	NoOffload bool
+	// Offloader, if set, runs the collectives that it accepts, if it works on all members. Those
+	// with counts are not offered. All give the same kind, and it needs Revision 2.
+	Offloader fabric.Offloader
 	// Revision is the newest revision of the collectives' protocol that all members know,
 	// up to [NewestRevision]. All give the same. The default, 1, is that of the first
 	// release. Under 2, small collectives send fewer messages.
@@ -122,6 +125,7 @@ type Group struct {
 	revocation revocation
 	departure  departure
 	offload    offload
+	delegate   delegate
 }
 
 type member struct {
@@ -160,7 +164,7 @@ func NewGroup(ep fabric.Endpoint, cfg Config) (*Group, error) {
 	if g.name == nil {
 		g.name = func(rank int) string { return fmt.Sprint("rank ", rank) }
 	}
-	g.mu.off = cfg.SingleGoroutine
+	g.mu.off, g.delegate.offloader = cfg.SingleGoroutine, cfg.Offloader
 	g.offload.refuse, g.crowding = cfg.NoOffload, max(cfg.Crowding, 1)
 	if cfg.Revision >= 2 && len(cfg.Members) > 1 {
 		g.ledger = new(ledger)
@@ -193,6 +197,8 @@ func (g *Group) enrol(cfg Config) error {
 		return invalid("Hosts has %d numbers; want one for each of %d members, or nil", len(cfg.Hosts), n)
 	case cfg.Hosts != nil && cfg.Revision < 2:
 		return invalid("Hosts needs Revision 2")
+	case cfg.Offloader != nil && cfg.Revision < 2:
+		return invalid("Offloader needs Revision 2")
 	case cfg.Linger < 0:
 		return invalid("Linger is %v; want 0 for the default, or more", cfg.Linger)
 	case cfg.Channel < 1:

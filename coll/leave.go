@@ -54,6 +54,7 @@ func (g *Group) Close() error {
 	defer g.mu.unlock()
 	g.leaveWord()
 	g.offload.drop()
+	g.delegate.drop()
 	g.spare, g.scratch, g.boxes = nil, nil, nil
 	err := errors.Join(g.data.Close(), g.control.Close())
 	switch {

@@ -58,6 +58,14 @@ const (
 	doOffer                 // see barrier.go
 	doAdopt
 	doOffload
+	doDrawID // this and the rest: see delegate.go
+	doOpen
+	doTry
+	doJudge
+	doTally
+	doSettle
+	doChoose
+	doDelegate
 )
 
 type step struct {
@@ -95,6 +103,7 @@ func (s span) block(i, n int) span { return s.slice(i*n, (i+1)*n) }
 func (g *Group) makePlan(op *operation, c *call, n int) {
 	p := &op.plan
 	p.reset(g)
+	scratch := g.planDelegation(op, c, n)
 	switch c.kind {
 	case barrier:
 		g.planBarrier(op)
@@ -117,6 +126,7 @@ func (g *Group) makePlan(op *operation, c *call, n int) {
 	case alltoall:
 		p.alltoall(n, op.shape.inPlace)
 	}
+	p.scratch = max(p.scratch, scratch)
 }
 
 func (p *plan) reset(g *Group) {

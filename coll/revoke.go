@@ -131,6 +131,7 @@ func (g *Group) revoke(from uint64, err *revokedError) bool {
 	if g.head != nil && g.revoked(g.head.ticket) {
 		g.round.Cancel()
 		g.offload.running = false
+		g.delegate.drop()
 	}
 	g.openings.cancel(from)
 	if r.err == nil {

@@ -60,8 +60,10 @@ func (g *Group) runStep(op *operation, s *step) error {
 		if to, from := op.bytes(&s.at), op.bytes(&s.a); !same(to, from) {
 			copy(to, from)
 		}
-	default:
+	case doOffer, doAdopt, doOffload:
 		return g.offloadStep(op, s)
+	default:
+		return g.delegateStep(op, s)
 	}
 	return nil
 }
@@ -137,6 +139,10 @@ func (g *Group) checkRound(op *operation) {
 }
 
 func (g *Group) checkResults(op *operation, results []fabric.Completion) {
+	if g.delegate.active {
+		g.checkDelegated(op, results)
+		return
+	}
 	for i := 0; i < len(results) && !g.revoked(op.ticket); i++ {
 		c := &results[i]
 		var err error

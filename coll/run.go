@@ -37,6 +37,7 @@ const (
 	openingArrived
 	barrierEnded
 	barrierPolled
+	delegateReady
 )
 
 // run is the blocking form of every collective.
@@ -185,8 +186,11 @@ func (g *Group) proceed(op *operation) bool {
 		switch {
 		case g.revoked(op.ticket):
 			return true
-		case g.offload.running:
+		case g.offload.running || g.delegate.waiting:
 			return false
+		case g.delegate.active:
+			g.advanceDelegate(op)
+			continue
 		case op.pc == len(op.plan.steps):
 			return true
 		case op.pc == 0 && !g.mayBegin(op):
@@ -264,6 +268,8 @@ func (g *Group) handleData(c fabric.Completion) {
 		g.endBarrier(c.Err)
 	case c.Context == barrierPolled:
 		g.offload.polling = false
+	case c.Context == delegateReady:
+		g.delegate.waiting = false
 	}
 	g.resume()
 }

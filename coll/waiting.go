@@ -48,7 +48,9 @@ func (g *Group) awaited() (ranks []int) {
 	switch {
 	case g.offload.running:
 		ranks, _ = g.offload.barrier.Absent() // or it cannot tell
-	case g.posted:
+	case g.delegate.active:
+		ranks = g.awaitedByDelegate()
+	case g.posted && !g.revoked(op.ticket):
 		ended := map[uint64]bool{}
 		for _, c := range g.round.Ended(nil) {
 			ended[c.Context] = true

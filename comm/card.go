@@ -29,6 +29,7 @@ type wishes uint8
 const (
 	wantsProfile wishes = 1 << iota
 	allowsHostOrder
+	wantsMulticast
 )
 
 func (j *job) ownCard(cfg *Config) *card {
@@ -43,6 +44,9 @@ func (j *job) ownCard(cfg *Config) *card {
 	}
 	if cfg.HostOrder {
 		c.wishes |= allowsHostOrder
+	}
+	if cfg.Multicast {
+		c.wishes |= wantsMulticast
 	}
 	var set unix.CPUSet
 	if unix.SchedGetaffinity(0, &set) == nil { // or else it is taken to have one to itself
@@ -93,6 +97,7 @@ type terms struct {
 	revision, crowding int   // see coll.Config
 	hosts              []int // by rank
 	hostOrder          bool  // all allow it
+	multicast          bool  // all want it
 	profiled           bool  // some rank is
 }
 
@@ -102,10 +107,11 @@ func termsOf(cards []*card) terms {
 		processors    big.Int
 	}
 	hosts := map[[8]byte]*host{}
-	t := terms{revision: coll.NewestRevision, crowding: 1, hostOrder: true}
+	t := terms{revision: coll.NewestRevision, crowding: 1, hostOrder: true, multicast: true}
 	for _, c := range cards {
 		t.revision = min(t.revision, c.revision)
 		t.hostOrder, t.profiled = t.hostOrder && c.wishes&allowsHostOrder != 0, t.profiled || c.wishes&wantsProfile != 0
+		t.multicast = t.multicast && c.wishes&wantsMulticast != 0
 		h := hosts[c.host]
 		if h == nil {
 			h = &host{number: len(hosts)}

@@ -88,7 +88,7 @@ func (j *job) newComm(p plan) (*Comm, error) {
 	c.group, err = coll.NewGroup(ep, coll.Config{
 		Members: peers, Rank: p.rank, Channel: channelOf(slot) + 2, ID: p.id, Linger: j.linger, Revision: j.revision, Crowding: j.crowding,
 		Events: c.channel, OnRevoke: c.stop, OnLeave: c.noteLeaving, NoOffload: j.noOffload, SingleGoroutine: j.unlocked,
-		Hosts: hosts, HostOrder: j.hostOrder, Name: c.name,
+		Hosts: hosts, HostOrder: j.hostOrder, Offloader: j.offloader, Name: c.name,
 	})
 	if err != nil {
 		return nil, errors.Join(err, c.watch.Close(), c.channel.Close())

@@ -31,6 +31,9 @@ type Config struct {
 	// HostOrder lets reductions of floating-point numbers combine within each host first, if all
 	// ranks set it. See [coll.Config]. WEFT_REDUCE_ORDER=hosts.
 	HostOrder bool
+	// Multicast sends large broadcasts and allgathers by multicast, if all ranks set it and
+	// hear the group. See package multicast. WEFT_MULTICAST, on or off.
+	Multicast bool
 	// AllocationLimit is the most bytes that [RecvNew], [RecvValue] and [BroadcastValue] take
 	// for one message. Default 4 GiB.
 	AllocationLimit int
@@ -63,6 +66,7 @@ func (cfg *Config) complete() error {
 	err := errors.Join(
 		env.Fill(&cfg.ReportAfter, env.ReportAfter, "a time such as 60s", env.ParseDuration),
 		env.Fill(&cfg.Profile, env.Profile, "", env.ParseText),
+		env.Fill(&cfg.Multicast, env.Multicast, "on or off", env.ParseSwitch),
 		env.Fill(&cfg.HostOrder, env.ReduceOrder, "ranks or hosts", func(s string) (hosts, ok bool) {
 			hosts = strings.EqualFold(s, "hosts")
 			return hosts, hosts || strings.EqualFold(s, "ranks")

@@ -11,6 +11,7 @@ import (
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/pmi"
 	_ "github.com/weft-fabric/weft/prov/auto" // so that a program needs no second import
+	"github.com/weft-fabric/weft/util/multicast"
 )
 
 // launcherWait bounds a call, after Join, to a launcher that does not answer.
@@ -46,6 +47,7 @@ type job struct {
 	linger                      time.Duration
 	allocationLimit, atomicSize int
 	eagerLimit                  int
+	offloader                   fabric.Offloader // or nil
 	noOffload                   bool
 	unlocked                    bool
 	oneGoroutine                bool // so no other may make calls
@@ -143,7 +145,9 @@ func (j *job) start(ctx context.Context, cfg *Config) (err error) {
 	if err != nil {
 		return err
 	}
-	j.terms = termsOf(j.cards)
+	if j.terms = termsOf(j.cards); !j.multicast {
+		j.offloader = nil
+	}
 	j.endings.selections, j.endings.drives = map[uint64]selection{}, !j.oneGoroutine
 	if j.endings.count, err = j.ep.OpenCounter(); err != nil {
 		return err
@@ -159,6 +163,7 @@ func (j *job) start(ctx context.Context, cfg *Config) (err error) {
 
 func (j *job) open(cfg Config) (err error) {
 	if cfg.Over != nil {
+		j.offloader = multicast.Offloader{Logger: cfg.Domain.Logger} // which votes no
 		j.provider, j.addresses, j.endpointConfig = cfg.Provider, cfg.Endpoint.Addresses, cfg.Endpoint
 		j.linger, j.atomicSize = cmp.Or(cfg.Domain.Linger, forever), leastAtomicSize
 		j.eagerLimit = cmp.Or(cfg.Endpoint.EagerLimit, defaultEagerLimit)
@@ -181,6 +186,7 @@ func (j *job) open(cfg Config) (err error) {
 		return err
 	}
 	j.domain = domain
+	j.offloader = multicast.Offloader{Domain: domain, Limits: infos[0].Limits, Logger: infos[0].Config.Logger}
 	cfg.CQ.Spin = cmp.Or(cfg.CQ.Spin, infos[0].Config.Spin, spin)
 	if cfg.Endpoint.CQ, err = domain.OpenCQ(cfg.CQ); err != nil {
 		return err

@@ -40,7 +40,7 @@ func (c *DomainConfig) fillFromEnvironment() error {
 		env.Fill(&c.UnexpectedBytes, env.UnexpectedBytes, "a size above 0, such as 64M", parseSize),
 		env.Fill(&c.CacheEntries, env.CacheEntries, "a count, or 0 for no cache", parseEntries),
 		env.Fill(&c.CacheBytes, env.CacheBytes, "a size above 0, such as 1G", parseSize),
-		env.Fill(&c.Encrypt, env.Encrypt, "on or off", parseSwitch),
+		env.Fill(&c.Encrypt, env.Encrypt, "on or off", env.ParseSwitch),
 	)
 	warnOfTypos(c.Logger)
 	if err != nil {
@@ -109,14 +109,4 @@ func parseEntries(s string) (int, bool) {
 		return -1, true
 	}
 	return n, err == nil && n > 0
-}
-
-func parseSwitch(s string) (on, ok bool) {
-	switch strings.ToLower(s) {
-	case "on", "yes", "true", "1":
-		return true, true
-	case "off", "no", "false", "0":
-		return false, true
-	}
-	return false, false
 }

@@ -167,3 +167,16 @@ func (UnsupportedBarrier) embedsUnsupportedBarrier() {}
 func (UnsupportedBarrier) Start(uint64) error     { return unsupported("Start") }
 func (UnsupportedBarrier) Absent() ([]int, error) { return nil, unsupported("Absent") }
 func (UnsupportedBarrier) Close() error           { return unsupported("Close") }
+
+// UnsupportedOffload is the [Offload] that supports nothing.
+type UnsupportedOffload struct{}
+
+var _ Offload = UnsupportedOffload{}
+
+func (UnsupportedOffload) embedsUnsupportedOffload() {}
+
+func (UnsupportedOffload) Start(Collective) error { return unsupported("Start") }
+func (UnsupportedOffload) Advance([]Completion) (Advanced, error) {
+	return OffloadEnded, unsupported("Advance")
+}
+func (UnsupportedOffload) Close() error { return unsupported("Close") }

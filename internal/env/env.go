@@ -36,6 +36,7 @@ const (
 	ReportAfter Variable = "WEFT_REPORT_AFTER"
 	Profile     Variable = "WEFT_PROFILE"
 	ReduceOrder Variable = "WEFT_REDUCE_ORDER"
+	Multicast   Variable = "WEFT_MULTICAST"
 	Goroutines  Variable = "WEFT_GOROUTINES"
 )
 
@@ -75,4 +76,15 @@ func ParseText(s string) (string, bool) { return s, true }
 func ParseDuration(s string) (time.Duration, bool) {
 	d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(s, " ", "")))
 	return d, err == nil && d > 0
+}
+
+// ParseSwitch takes on or off, in the usual words.
+func ParseSwitch(s string) (on, ok bool) {
+	switch strings.ToLower(s) {
+	case "on", "yes", "true", "1":
+		return true, true
+	case "off", "no", "false", "0":
+		return false, true
+	}
+	return false, false
 }

@@ -35,6 +35,7 @@ var Known = []Entry{
 	{Name: ReportAfter},
 	{Name: Profile},
 	{Name: ReduceOrder, Default: "ranks"},
+	{Name: Multicast, Default: "off"},
 	{Name: Goroutines},
 
 	{Name: Rendezvous},

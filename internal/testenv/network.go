@@ -143,3 +143,11 @@ func (h Host) Join(other Host, name, prefix, otherPrefix string) {
 	h.Raise(name, prefix)
 	other.Raise(name, otherPrefix)
 }
+
+// Plug connects another host to one of this host's bridges, by an interface of the given name.
+func (h Host) Plug(other Host, bridge, name, prefix string) {
+	h.t.Helper()
+	h.IP(fmt.Sprintf("link add name port%d type veth peer name %s netns %[1]d", other.pid, name),
+		fmt.Sprintf("link set dev port%d master %s up", other.pid, bridge))
+	other.Raise(name, prefix)
+}

@@ -67,6 +67,9 @@ func (d *datagrams) findWay(p *peer) error {
 
 func (d *datagrams) index(p *peer, id senderID) {
 	d.unindex(p)
+	if old := d.senders[id]; old != nil {
+		old.mailing.id = senderID{}
+	}
 	p.mailing.id, d.senders[id] = id, p
 }
 
@@ -85,7 +88,7 @@ func (d *datagrams) sender(h *wire.Datagram, from *Destination) *peer {
 		id.claim = h.Sender
 	}
 	p := d.heard.Last()
-	if p == nil || p.mailing.id != id || h.WellKnown && d.senders[id] != p {
+	if p == nil || p.mailing.id != id {
 		if p = d.senders[id]; p == nil {
 			p = d.ep.addPeer(d.ep.av.table.IdentifySender(h.Sender, id.key, id.source))
 			if p.mailing == nil {
