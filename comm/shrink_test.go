@@ -146,7 +146,7 @@ func TestShrinkWithoutRanksThatCloseOrGiveUp(t *testing.T) {
 
 func TestShrinkAfterABrokenLink(t *testing.T) {
 	require.NoError(t, errors.Join(launch(t, Config{}, 3, checking(func(ctx context.Context, world *Comm, k *checker) {
-		if k.ok(Barrier(ctx, world)); world.Rank() != 1 {
+		if world.Rank() != 1 {
 			_, err := Sendrecv[byte, byte](ctx, world, nil, 2-world.Rank(), 0, nil, 2-world.Rank(), 0)
 			if ep, peers := world.Endpoint(); world.Rank() == 0 {
 				k.ok(err, ep.Disconnect(peers[2]))

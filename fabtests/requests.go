@@ -419,7 +419,7 @@ func inspectQueues(r *rank) {
 	require.NoError(r, err)
 	inspector, ok := ch.(fabric.Inspector)
 	if !ok {
-		r.skip("the provider's channels are no Inspectors")
+		r.skip("the provider does not support Inspector")
 	}
 	arrivals, req := r.counter(), r.request(ch)
 	require.NoError(r, inspector.CountArrivals(arrivals))

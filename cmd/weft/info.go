@@ -39,7 +39,7 @@ Then it lists every WEFT_ variable and its value; with --json, only for --variab
 				return errors.Join(showVariables(*asJSON), err)
 			}
 			err := showProviders(hints, *asJSON)
-			if *asJSON { // whose readers expect a provider on each line
+			if *asJSON || errors.Is(err, fabric.ErrInvalid) { // readers of JSON expect a provider on each line
 				return err
 			}
 			return errors.Join(err, showVariables(false))
