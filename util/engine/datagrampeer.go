@@ -19,6 +19,7 @@ type mailing struct {
 	key     uint64
 	knownBy uint64 // which of the endpoint's keys it has, or 0 if it has not sent
 	id      senderID
+	fixed   bool // its name is well-known, and says where it is now
 	heard   bool // it is in that list
 	inHeard container.Node[peer]
 }
@@ -28,6 +29,7 @@ type senderID struct {
 	key    uint64
 	claim  [16]byte
 	source netip.AddrPort // only if the name is well-known
+	queue  uint32         // likewise
 }
 
 // findWay gives an inserted peer its mailing.
@@ -60,7 +62,8 @@ func (d *datagrams) findWay(p *peer) error {
 	}
 	p.mailing = &mailing{to: to, key: address.DatagramKey(parts.Secret)}
 	if parts.WellKnown != "" { // its answers are this handle's, even if it has had another as a stranger
-		d.index(p, senderID{key: p.mailing.key, source: to.Remote})
+		p.mailing.fixed = true
+		d.index(p, senderID{key: p.mailing.key, source: to.Remote, queue: to.Queue})
 	}
 	return nil
 }
@@ -83,7 +86,7 @@ func (d *datagrams) unindex(p *peer) {
 func (d *datagrams) sender(h *wire.Datagram, from *Destination) *peer {
 	id := senderID{key: h.ReplyKey}
 	if h.WellKnown {
-		id.source = from.Remote
+		id.source, id.queue = from.Remote, from.Queue
 	} else {
 		id.claim = h.Sender
 	}
@@ -91,14 +94,16 @@ func (d *datagrams) sender(h *wire.Datagram, from *Destination) *peer {
 	if p == nil || p.mailing.id != id {
 		if p = d.senders[id]; p == nil {
 			p = d.ep.addPeer(d.ep.av.table.IdentifySender(h.Sender, id.key, id.source))
-			if p.mailing == nil {
+			if p.mailing == nil && (!h.WellKnown || d.findWay(p) != nil) {
 				p.mailing = &mailing{key: id.key}
 			}
 			d.index(p, id)
 		}
 		d.hear(p)
 	}
-	p.mailing.to = *from
+	if m := p.mailing; !m.fixed || m.to.Remote == from.Remote {
+		m.to = *from
+	}
 	return p
 }
 

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"cmp"
 	"errors"
 	"slices"
 
@@ -124,7 +123,10 @@ func (d *datagrams) stage() {
 			data = append(data, piece...)
 		}
 		h.Flags, h.Channel, h.Key, h.Tag, h.Data = messageFlags(o.flags), o.ch.number, m.key, o.tag, o.data
-		h.ReplyKey = cmp.Or(m.knownBy, d.own.ReplyKey)
+		h.ReplyKey, h.Sender = d.own.ReplyKey, d.own.Sender
+		if i := slices.Index(d.keys, m.knownBy); i > 0 && i < len(d.ep.identity.Claims) { // whose first are in the order of the keys
+			h.ReplyKey, h.Sender = m.knownBy, d.ep.identity.Claims[i]
+		}
 		h.Put(data[start:])
 		packets = append(packets, Packet{&m.to, len(data) - start})
 	}
