@@ -93,7 +93,7 @@ func (o *benchOptions) setTests(text string) error {
 	return nil
 }
 
-var endpointKinds = []string{"reliable", "connected"}
+var endpointKinds = []string{"reliable", "connected", "datagram", "multicast"}
 
 func (o *benchOptions) setEndpoint(text string) error {
 	if o.endpoint = word(text); !slices.Contains(endpointKinds, o.endpoint) {
@@ -104,7 +104,7 @@ func (o *benchOptions) setEndpoint(text string) error {
 
 // nodeConfig is what both sides of a measurement have in common.
 func nodeConfig(endpoint string, blocking bool) bench.Config {
-	return bench.Config{Blocking: blocking, Connected: endpoint == "connected"}
+	return bench.Config{Blocking: blocking, Connected: endpoint == "connected", Datagram: endpoint == "datagram", Multicast: endpoint == "multicast"}
 }
 
 func (o *benchOptions) setSize(text string) error {
@@ -154,7 +154,9 @@ func (o *benchOptions) cases() ([]bench.Case, error) {
 	var cases []bench.Case
 	for _, t := range tests {
 		sizes := o.sizes
-		if sizes == nil {
+		if cfg := nodeConfig(o.endpoint, false); sizes == nil && (cfg.Datagram || cfg.Multicast) {
+			sizes = []int{8, 64, 512} // which fit in a packet of any medium
+		} else if sizes == nil {
 			sizes = sweep(t)
 		}
 		for _, size := range sizes {

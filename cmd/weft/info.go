@@ -82,11 +82,12 @@ type deviceRow struct {
 }
 
 type limitsRow struct {
-	InjectSize  int `json:"inject_size"`
-	Pieces      int `json:"pieces"`
-	Channels    int `json:"channels"`
-	AtomicSize  int `json:"atomic_size"`
-	PrivateData int `json:"private_data"`
+	InjectSize   int `json:"inject_size"`
+	Pieces       int `json:"pieces"`
+	Channels     int `json:"channels"`
+	AtomicSize   int `json:"atomic_size"`
+	DatagramSize int `json:"datagram_size"`
+	PrivateData  int `json:"private_data"`
 }
 
 func showProviders(hints fabric.Hints, asJSON bool) error {
@@ -122,7 +123,7 @@ func describe(info fabric.Info) providerRow {
 	l := info.Limits
 	row := providerRow{
 		Provider: info.Provider, Available: true, Devices: []deviceRow{}, Capabilities: words(info.Caps.String()),
-		Limits: limitsRow{l.InjectSize, l.Pieces, l.Channels, l.AtomicSize, l.PrivateData},
+		Limits: limitsRow{l.InjectSize, l.Pieces, l.Channels, l.AtomicSize, l.DatagramSize, l.PrivateData},
 	}
 	for _, d := range info.Devices {
 		row.Devices = append(row.Devices, deviceRow{d.Name, append([]string{}, d.Addresses...), d.Detail})
@@ -149,5 +150,8 @@ func (r providerRow) print(asJSON bool) error {
 	text += fmt.Sprintf(line, "capabilities", strings.Join(r.Capabilities, ", "))
 	text += fmt.Sprintf(line, "limits", fmt.Sprintf("inject %s, atomic %s, %d pieces, %d channels, private data %s",
 		units.FormatSize(r.Limits.InjectSize), units.FormatSize(r.Limits.AtomicSize), r.Limits.Pieces, r.Limits.Channels, units.FormatSize(r.Limits.PrivateData)))
+	if r.Limits.DatagramSize > 0 {
+		text += fmt.Sprintf(line, "datagrams", fmt.Sprintf("up to %d bytes", r.Limits.DatagramSize))
+	}
 	return printf("%s", text)
 }

@@ -24,6 +24,9 @@ type link struct {
 	// match nothing from other clients.
 	tags uint64
 
+	data            fabric.Endpoint // for the payload: see datagram.go
+	dataPeer, group fabric.Peer
+
 	sendContext, recvContext uint64 // unique, so that what an earlier link left is ignored
 	sends, recvs             int    // unfinished
 	controls                 int    // unfinished receives of control messages
@@ -104,7 +107,7 @@ type post struct {
 func (l *link) post(buf []byte, tag uint64) *post {
 	p := &post{
 		buf: buf, ends: 1,
-		send: fabric.SendOp{To: l.peer, Tag: l.tags + tag, Context: l.sendContext},
+		send: fabric.SendOp{To: l.dataPeer, Tag: l.tags + tag, Context: l.sendContext},
 		recv: fabric.RecvOp{Tag: l.tags + tag, Context: l.recvContext},
 	}
 	if len(buf) <= l.injectSize {
@@ -114,7 +117,7 @@ func (l *link) post(buf []byte, tag uint64) *post {
 }
 
 func (l *link) send(p *post, times int) {
-	ep, buf, op := l.ep, p.buf, p.send
+	ep, buf, op := l.data, p.buf, p.send
 	for l.sends += times * p.ends; times > 0; {
 		if err := ep.Send(buf, op); err == nil || !l.again(err) {
 			times--
@@ -123,7 +126,7 @@ func (l *link) send(p *post, times int) {
 }
 
 func (l *link) recv(p *post, times int) {
-	ep, buf, op := l.ep, p.buf, p.recv
+	ep, buf, op := l.data, p.buf, p.recv
 	for l.recvs += times; times > 0; {
 		if err := ep.Recv(buf, op); err == nil || !l.again(err) {
 			times--
@@ -230,6 +233,8 @@ func (l *link) look() {
 	}
 	if err := l.ctx.Err(); err != nil {
 		l.fail(err)
+	} else if silence > lossLimit && l.cfg.medium() != 0 && l.recvs > 0 {
+		l.fail(errLoss)
 	} else if silence > silenceLimit || silence > turnLimit && len(l.requests) > 0 {
 		l.fail(fmt.Errorf("nothing came for %v: the other side is stopped, busy with another client, or no benchmark", silence.Round(time.Second)))
 	}

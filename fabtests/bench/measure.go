@@ -19,7 +19,7 @@ const maxSteps = 1 << 50
 // Two short rounds warm up, a third finds how many steps fill c.Time, and the
 // fourth is measured.
 func (n *Node) Measure(ctx context.Context, server fabric.Name, c Case) (Result, error) {
-	if err := c.Validate(); err != nil {
+	if err := cmp.Or(c.Validate(), n.cfg.carries(c.Test)); err != nil {
 		return Result{}, fmt.Errorf("bench: %w", err)
 	}
 	l := n.newLink(ctx, 0, fabric.AnyPeer, 0)
@@ -43,7 +43,7 @@ func (l *link) measure(server fabric.Name, c Case) (r Result) {
 	if l.err != nil {
 		return r
 	}
-	w, err := k.prepare(l, c.Size)
+	w, err := l.prepare(k, c.Size)
 	l.fail(err)
 	l.release = w.close
 
@@ -91,7 +91,7 @@ func (l *link) request(server fabric.Name, c Case) {
 	if l.err == nil {
 		l.peer, l.err = l.reach(l.peer)
 	}
-	l.tellAs(tagRequest, encodeRequest(c), nil)
+	l.tellAs(tagRequest, encodeRequest(c)|l.cfg.medium(), nil)
 	l.tags, _ = l.hearAs(tagAccept)
 }
 

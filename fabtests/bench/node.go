@@ -21,6 +21,9 @@ type Config struct {
 	Blocking bool
 	// Connected measures over a connection. Both nodes must agree in it.
 	Connected bool
+	// Datagram sends the payload as datagrams, and Multicast as datagrams to a group. Both
+	// nodes must agree in them. They have only the tests Latency, Rate and Bandwidth.
+	Datagram, Multicast bool
 	// Dropped, if set, learns from [Node.Serve] why it gave up on a client.
 	Dropped func(error)
 }

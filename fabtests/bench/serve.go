@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -106,7 +107,10 @@ func (n *Node) discardJunk() {
 
 // serve is rank 1 of one measurement.
 func (l *link) serve(request uint64) {
-	c, err := decodeRequest(request)
+	c, err := decodeRequest(request &^ (overDatagrams | overMulticast))
+	if err = cmp.Or(err, l.cfg.carries(c.Test)); request&(overDatagrams|overMulticast) != l.cfg.medium() {
+		err = errors.New("this server measures another kind of endpoint")
+	}
 	if err != nil {
 		l.refuse(tagAccept, err)
 		return
@@ -114,7 +118,7 @@ func (l *link) serve(request uint64) {
 	if l.tellAs(tagAccept, l.tags, nil); l.err != nil {
 		return
 	}
-	w, err := kinds[c.number()].prepare(l, c.Size)
+	w, err := l.prepare(&kinds[c.number()], c.Size)
 	l.release = w.close
 	if err != nil {
 		l.refuse(l.tags+tagControl, err)

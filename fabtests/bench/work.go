@@ -63,7 +63,7 @@ func (l *link) buffers(size int, receives bool) (out, in []byte, w work) {
 func pingPong(l *link, size int) (work, error) {
 	out, in, w := l.buffers(size, true)
 	outgoing, incoming := l.post(out, tagData), l.post(in, tagData)
-	ep, send, recv := l.ep, outgoing.send, incoming.recv
+	ep, send, recv := l.data, outgoing.send, incoming.recv
 	w.step = func() {
 		if ep.Recv(in, recv) == nil {
 			l.recvs++
