@@ -1,0 +1,142 @@
+package sockets_test
+
+import (
+	"encoding/binary"
+	"net"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/testenv"
+	"github.com/weft-fabric/weft/prov/sockets"
+)
+
+func openDatagrams(t *testing.T, domain fabric.DomainConfig, listen string) *testenv.Node {
+	return testenv.Open(t, sockets.Provider(), testenv.NodeConfig{Domain: domain, Endpoint: fabric.EndpointConfig{Datagram: true, Listen: listen}})
+}
+
+func named(t *testing.T, text string) fabric.Name {
+	name, err := fabric.ParseName(text)
+	require.NoError(t, err)
+	return name
+}
+
+// capture returns a packet that any endpoint without a key admits, and a socket to send such by.
+func capture(t *testing.T) ([]byte, *net.UDPConn) {
+	raw, err := net.ListenUDP("udp4", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = raw.Close() })
+	n, packet := openDatagrams(t, fabric.DomainConfig{}, ""), make([]byte, 100)
+	n.Finish(n.StartSend(n.Insert(named(t, raw.LocalAddr().String())), 7, []byte("hello")))
+	size, err := raw.Read(packet)
+	require.NoError(t, err)
+	return packet[:size], raw
+}
+
+func writer(t *testing.T, raw *net.UDPConn, to *testenv.Node) func([]byte) {
+	at, err := net.ResolveUDPAddr("udp4", to.Name().String())
+	require.NoError(t, err)
+	return func(packet []byte) {
+		_, err := raw.WriteToUDP(packet, at)
+		require.NoError(t, err)
+	}
+}
+
+func TestMalformedDatagramsAreCounted(t *testing.T) {
+	good, raw := capture(t)
+	require.Equal(t, "wd\x01\x00\x00\x00\x05\x00", string(good[:8]))
+	n := openDatagrams(t, fabric.DomainConfig{}, "127.0.0.1:0")
+	write, buf := writer(t, raw, n), make([]byte, 8)
+	id := n.StartRecv(fabric.AnyPeer, 7, buf)
+	bad := [][]byte{nil, good[:10], good[:len(good)-1], append(good[:len(good):len(good)], 0), make([]byte, 65000)}
+	for _, at := range []int{0, 2, 3, 5, 6, 8, 15} {
+		packet := append([]byte(nil), good...)
+		packet[at] ^= 0x40
+		bad = append(bad, packet)
+	}
+	for _, packet := range append(bad, good) {
+		write(packet)
+	}
+	require.Equal(t, "hello", string(buf[:n.Await(id).Len]))
+	require.EqualValues(t, len(bad), n.Stats().Rejected)
+	require.Zero(t, n.Stats().Unexpected)
+}
+
+func TestAFloodOfSendersIsBounded(t *testing.T) {
+	const kept, senders = 16384, 40000
+	packet, raw := capture(t)
+	n := openDatagrams(t, fabric.DomainConfig{}, "127.0.0.1:0")
+	write := writer(t, raw, n)
+	write(packet)
+	first := n.Await(n.StartRecv(fabric.AnyPeer, 7, make([]byte, 8))).Peer
+	waiting := n.StartRecv(first, 8, nil)
+	for i := range uint64(senders) {
+		binary.LittleEndian.PutUint64(packet[24:], i)
+		if write(packet); i%100 == 99 {
+			n.Until("the packets", func() bool { return n.Stats().Unexpected+n.Stats().Recvs > i })
+		}
+	}
+	require.ErrorIs(t, n.Await(waiting).Err, fabric.ErrBadPeer)
+	n.Until("the drops", func() bool { return n.Stats().Dropped == senders-kept })
+	require.Len(t, n.PeerStats(), 1+kept)
+	require.ErrorIs(t, n.Send(nil, fabric.SendOp{To: first}), fabric.ErrBadPeer)
+}
+
+func TestDatagramsBetweenHosts(t *testing.T) {
+	for _, family := range []struct{ here, there, second, group string }{
+		{"10.1.0.1/24", "10.1.0.2/24", "10.1.0.3", "239.1.2.3"},
+		{"fd01::1/64", "fd01::2/64", "fd01::3", "ff15::1234"},
+	} {
+		t.Run(family.group, func(t *testing.T) {
+			if testenv.Role(t, "host", func(p *testenv.Pipe) { p.Next(new(int)) }) || !testenv.Isolate(t) {
+				return
+			}
+			_, there := testenv.StartHost(t, "host")
+			here := testenv.Here(t)
+			here.Join(there, "wire", family.here, family.there)
+			there.Raise("wire", family.second+family.there[len(family.there)-3:])
+			var server, other *testenv.Node
+			there.Do(func() {
+				server, other = openDatagrams(t, fabric.DomainConfig{}, ":7000"), openDatagrams(t, fabric.DomainConfig{}, "")
+			})
+			client := openDatagrams(t, fabric.DomainConfig{}, "")
+			pass := func(from, to *testenv.Node, peer fabric.Peer, count, size int) (sender fabric.Peer) {
+				for i := range uint64(count) {
+					require.NoError(t, from.Send(testenv.Pattern(i, size), fabric.SendOp{To: peer, Tag: i, Flags: fabric.Quiet | fabric.More}))
+				}
+				require.NoError(t, from.Flush(t.Context(), peer))
+				for i := range uint64(count) {
+					buf := make([]byte, size)
+					sender = to.Await(to.StartRecv(fabric.AnyPeer, i, buf)).Peer
+					testenv.Same(t, testenv.Pattern(i, size), buf)
+				}
+				return sender
+			}
+			// An answer comes from the address that was asked, whichever that is.
+			for _, name := range []fabric.Name{server.Name(), named(t, net.JoinHostPort(family.second, "7000")), other.Name()} {
+				to, peer := server, client.Insert(name)
+				if name == other.Name() {
+					to = other
+				}
+				require.Equal(t, peer, pass(to, client, pass(client, to, peer, 1, 8), 1, 8))
+			}
+			peer, sends := client.Insert(other.Name()), client.Count("sockets-datagram.sends")
+			pass(client, other, peer, 40, 1396)
+			require.Less(t, client.Count("sockets-datagram.sends")-sends, uint64(40))
+			require.ErrorIs(t, client.Send(make([]byte, 1397), fabric.SendOp{To: peer}), fabric.ErrInvalid)
+
+			group := named(t, net.JoinHostPort(family.group, "7000"))
+			there.Do(func() {
+				_, err := other.Join(named(t, net.JoinHostPort(family.group, "7001")))
+				require.NoError(t, err)
+				_, err = other.Join(group) // whose port the server has for all addresses
+				require.ErrorContains(t, err, "in use")
+			})
+			pass(client, other, client.Insert(named(t, net.JoinHostPort(family.group, "7001"))), 5, 1000)
+
+			here.IP("link set dev wire mtu 1300") // too narrow for the segments
+			pass(client, other, peer, 10, 1396)
+		})
+	}
+}
