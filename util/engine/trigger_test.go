@@ -138,3 +138,22 @@ func followTriggers(t *testing.T, net *simNet, seen map[error]int) {
 	require.Zero(t, a.ep.loop.Sources())
 	require.Empty(t, a.ep.liveOperations())
 }
+
+func TestATriggerOutlastsAMerge(t *testing.T) {
+	net := newSimNet(1)
+	a := newRig(t, net, fabric.DomainConfig{}, fabric.EndpointConfig{Listen: "192.0.2.1:7"})
+	b, name := translatedRig(t, net, 2, "")
+	stranger := senderOf(b, b.insert(a.ep.Name()), a, 0)
+	c, _ := a.ep.OpenCounter()
+	inserted := a.insert(name)
+	check(a.ep.SendAfter(fabric.Trigger{Counter: c, Threshold: 1}, nil, fabric.SendOp{To: inserted, Tag: 5}))
+	check(b.ep.Recv(nil, fabric.RecvOp{Tag: 5}))
+	settle(time.Second, a, b)
+	require.Equal(t, inserted, a.ep.current(stranger))
+	require.Empty(t, append(a.take(), b.take()...))
+
+	c.Add(1)
+	runAll(a, b)
+	require.NoError(t, a.one().Err)
+	require.NoError(t, b.one().Err)
+}
