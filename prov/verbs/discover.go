@@ -46,6 +46,7 @@ func probe(domain fabric.DomainConfig) (engine.Traits, error) {
 			}
 		}
 	}
+	traits.PacketSize, traits.Multicast = packetSize(adapters), true
 	return traits, nil
 }
 

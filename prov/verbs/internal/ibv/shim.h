@@ -31,6 +31,12 @@
 	X(struct ibv_srq *, ibv_create_srq, (struct ibv_pd *p, struct ibv_srq_init_attr *a), (p, a)) \
 	X(int, ibv_destroy_srq, (struct ibv_srq *s), (s)) \
 	X(struct ibv_qp *, ibv_create_qp, (struct ibv_pd *p, struct ibv_qp_init_attr *a), (p, a)) \
+	X(int, ibv_query_gid, (struct ibv_context *c, uint8_t port, int index, union ibv_gid *g), (c, port, index, g)) \
+	X(struct ibv_ah *, ibv_create_ah, (struct ibv_pd *p, struct ibv_ah_attr *a), (p, a)) \
+	X(struct ibv_mr *, ibv_reg_mr, (struct ibv_pd *p, uintptr_t a, size_t n, int rights), (p, (void *)a, n, rights)) \
+	X(int, ibv_destroy_ah, (struct ibv_ah *h), (h)) \
+	X(int, ibv_attach_mcast, (struct ibv_qp *q, const union ibv_gid *g, uint16_t lid), (q, g, lid)) \
+	X(int, ibv_detach_mcast, (struct ibv_qp *q, const union ibv_gid *g, uint16_t lid), (q, g, lid)) \
 	X(int, ibv_modify_qp, (struct ibv_qp *q, struct ibv_qp_attr *a, int mask), (q, a, mask)) \
 	X(int, ibv_destroy_qp, (struct ibv_qp *q), (q))
 
@@ -51,6 +57,8 @@
 	X(int, rdma_establish, (struct rdma_cm_id *i), (i)) \
 	X(int, rdma_init_qp_attr, (struct rdma_cm_id *i, struct ibv_qp_attr *a, int *mask), (i, a, mask)) \
 	X(int, rdma_get_cm_event, (struct rdma_event_channel *c, struct rdma_cm_event **e), (c, e)) \
+	X(int, rdma_join_multicast, (struct rdma_cm_id *i, struct sockaddr *a), (i, a, NULL)) \
+	X(int, rdma_leave_multicast, (struct rdma_cm_id *i, struct sockaddr *a), (i, a)) \
 	X(int, rdma_ack_cm_event, (struct rdma_cm_event *e), (e)) \
 	X(const char *, rdma_event_str, (enum rdma_cm_event_type t), (t))
 
