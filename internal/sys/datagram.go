@@ -116,6 +116,18 @@ func (d *Datagrams) Recv(fd int, buffers [][]byte) int {
 	return 1
 }
 
+// RecvPlain is a quicker Recv of one message, for a socket that need tell nothing but its source.
+func (d *Datagrams) RecvPlain(fd int, b []byte) int {
+	h, s := &d.headers[0], &d.slots[0]
+	s.iov.Base, h.Namelen, h.Controllen = &b[0], uint32(len(s.address)), 0
+	size, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(start(b)), uintptr(len(b)),
+		unix.MSG_DONTWAIT, uintptr(unsafe.Pointer(h.Name)), uintptr(unsafe.Pointer(&h.Namelen)))
+	if h.size = uint32(size); errno != 0 {
+		return 0
+	}
+	return 1
+}
+
 // Received describes one of the messages of the last Recv.
 func (d *Datagrams) Received(i int, m *Datagram) {
 	h, s := &d.headers[i], &d.slots[i]

@@ -69,7 +69,7 @@ func (d *device) OpenDatagrams(h *engine.Host, receive engine.PacketReceiver, wr
 	if err != nil {
 		return nil, err
 	}
-	p.bound = localAddr(p.main.fd)
+	p.bound, p.main.tellsLocal = localAddr(p.main.fd), h.Listen.Addr().IsUnspecified()
 	p.init()
 	ips := []netif.Addr{{IP: ip}}
 	if ip.IsUnspecified() {
@@ -89,7 +89,7 @@ func (d *device) OpenDatagrams(h *engine.Host, receive engine.PacketReceiver, wr
 
 func (p *udpPort) prepareMain(fd int, at netip.AddrPort) error {
 	_ = unix.SetsockoptInt(fd, unix.SOL_IPV6, unix.IPV6_V6ONLY, 0) // it fails for IPv4, harmlessly
-	if p.host.Listen.IsValid() && at.Addr().IsUnspecified() {
+	if p.host.Listen.Addr().IsUnspecified() {
 		// A client knows an answer by its source, so that must be the address that it asked.
 		if at.Addr().Is4() {
 			return os.NewSyscallError("setsockopt", unix.SetsockoptInt(fd, unix.SOL_IP, unix.IP_PKTINFO, 1))
@@ -114,7 +114,6 @@ func (p *udpPort) open(at netip.AddrPort, receive engine.PacketReceiver, prepare
 	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer)
 	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer)
 	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RXQ_OVFL, 1)
-	_ = unix.SetsockoptInt(fd, unix.SOL_UDP, unix.UDP_GRO, 1)
 	// Or else it would hear the groups that any socket of the host has joined.
 	_ = unix.SetsockoptInt(fd, unix.SOL_IP, unix.IP_MULTICAST_ALL, 0)
 	_ = unix.SetsockoptInt(fd, unix.SOL_IPV6, unix.IPV6_MULTICAST_ALL, 0)

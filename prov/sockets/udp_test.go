@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/testenv"
@@ -139,4 +140,31 @@ func TestDatagramsBetweenHosts(t *testing.T) {
 			pass(client, other, peer, 10, 1396)
 		})
 	}
+}
+
+// Packets for a neighbour that does not answer yet stay in their socket's buffer, and fill it.
+func TestDatagramsWaitForAFullSocket(t *testing.T) {
+	if testenv.Role(t, "host", func(p *testenv.Pipe) { p.Next(new(int)) }) || !testenv.Isolate(t) {
+		return
+	}
+	_, there := testenv.StartHost(t, "host")
+	here := testenv.Here(t)
+	here.Join(there, "wire", "10.1.0.1/24", "10.1.0.2/24")
+	here.Sysctl("ipv4/neigh/wire/retrans_time_ms", "20")
+	here.Sysctl("ipv4/neigh/wire/mcast_solicit", "10000")
+	var server *testenv.Node
+	there.Do(func() { server = openDatagrams(t, fabric.DomainConfig{}, ":7000") })
+	client := testenv.Open(t, sockets.Provider(), testenv.NodeConfig{Endpoint: fabric.EndpointConfig{Datagram: true, SendQueue: 4}})
+	for fd := range 100 {
+		if protocol, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PROTOCOL); protocol == unix.IPPROTO_UDP {
+			require.NoError(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 1))
+		}
+	}
+	peer, sent := client.Insert(named(t, "10.1.0.3:7000")), uint64(0)
+	for ; client.Send(make([]byte, 1000), fabric.SendOp{To: peer, Flags: fabric.Inject}) == nil; sent++ {
+		require.Less(t, sent, uint64(100), "there is no back-pressure")
+	}
+	require.EqualValues(t, 1, client.Stats().Refused)
+	there.Raise("wire", "10.1.0.3/24")
+	server.Until("all that was accepted", func() bool { return server.Stats().Unexpected == sent })
 }

@@ -25,6 +25,8 @@ type udpIO struct {
 	from    engine.Destination
 	hot     *udpSocket // read by each poll, as a busy link is
 	blocked bool
+	// Until some packet needs them, the socket forbids fragments, which spares each packet its IP identifier.
+	fragments bool
 
 	largestSegment          int // that the kernel has not refused
 	sends, reads, overflows uint64
@@ -38,11 +40,15 @@ type udpSocket struct {
 	events     uint32 // that are watched
 	idle, hits int    // empty reads in a row; full ones since the last sleep
 	drops      uint32
+
+	// Either makes each read cost more. The kernel joins runs of packets from the first burst on.
+	joins, tellsLocal bool
 }
 
 func (p *udpPort) init() {
 	p.out, p.in = sys.NewDatagrams(sendMessages), sys.NewDatagrams(readMessages)
 	p.buffers = slices.Collect(slices.Chunk(make([]byte, readMessages<<16), 1<<16))
+	_ = unix.SetsockoptInt(p.main.fd, unix.SOL_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO) // see fragments
 	// A kernel that does not know the option would send a run as one packet.
 	if _, err := unix.GetsockoptInt(p.main.fd, unix.SOL_UDP, unix.UDP_SEGMENT); err == nil {
 		p.largestSegment = maxPacket
@@ -89,6 +95,9 @@ func (p *udpPort) Send(data []byte, packets []engine.Packet) (sent int, err erro
 			n = 1
 		case p.counts[0] > 1: // perhaps the path is too narrow for segments, or its device has no checksums
 			p.largestSegment = packets[sent].Size - 1
+		case errno == unix.EMSGSIZE && !p.fragments: // the path is narrower than the interface
+			p.fragments = true
+			_ = unix.SetsockoptInt(p.main.fd, unix.SOL_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_WANT) // or else the error comes again
 		default: // so segments were not the trouble
 			p.largestSegment = limit
 			return sent, os.NewSyscallError("sendmsg", errno)
@@ -109,13 +118,24 @@ func (s *udpSocket) read() bool {
 	if s.idle > 0 { // a lone packet should not wait for a second, empty read
 		buffers = buffers[:1]
 	}
-	n := p.in.Recv(s.fd, buffers)
+	var n int
+	if s.idle > 0 && !s.joins && !s.tellsLocal {
+		n = p.in.RecvPlain(s.fd, buffers[0])
+	} else if n = p.in.Recv(s.fd, buffers); n == readMessages && !s.joins {
+		s.joins = true // if the kernel cannot, that costs only speed
+		_ = unix.SetsockoptInt(s.fd, unix.SOL_UDP, unix.UDP_GRO, 1)
+	}
 	if n == 0 {
 		s.idle++
 		return false
 	}
 	s.idle = 0
 	p.reads++
+	if s == p.hot {
+		if s.hits++; s.hits == leaveEpoll {
+			_ = s.rewatch() // ending a watch cannot fail
+		}
+	}
 	var m sys.Datagram
 	for i := range n {
 		p.in.Received(i, &m)
@@ -188,9 +208,6 @@ func (p *udpPort) Poll(thorough bool) bool {
 	}
 	for i := 1; thorough && i < readsAtOnce && s.read(); i++ {
 		continue
-	}
-	if s.hits++; s.hits == leaveEpoll {
-		_ = s.rewatch() // ending a watch cannot fail
 	}
 	return true
 }

@@ -30,7 +30,7 @@ func (d *datagrams) send(ch *channel, buf []byte, s *fabric.SendOp) error {
 		size += len(piece)
 	}
 	p, err := d.addressee(s.To, s.Flags, size)
-	if err != nil {
+	if err != nil || d.trySend(ch, p, buf, s) {
 		return err
 	}
 	if s.Request == nil && ch.crowded(ch.sendCQ, isQuiet(s.Flags, s.Counter)) {
@@ -100,7 +100,7 @@ func (d *datagrams) InBurst() bool {
 // Flush implements [progress.Flusher].
 func (d *datagrams) Flush() {
 	for !d.blocked && !d.queue.Empty() {
-		d.stage()
+		d.stageQueue()
 		sent, err := d.port.Send(d.staging, d.packets)
 		d.blocked = err == nil && sent < len(d.packets)
 		for range sent {
@@ -113,24 +113,42 @@ func (d *datagrams) Flush() {
 	}
 }
 
-// stage makes packets of the first sends in the queue.
-func (d *datagrams) stage() {
-	data, packets, h := d.staging[:0], d.packets[:0], d.own
-	for o := d.queue.First(); o != nil && len(packets) < batchPackets && len(data) < batchBytes; o = o.inList.Next() {
-		m, start := d.ep.knownPeer(o.peer).mailing, len(data)
-		data = slices.Grow(data, wire.DatagramHeaderSize+o.size)[:start+wire.DatagramHeaderSize]
-		for _, piece := range o.pieces {
-			data = append(data, piece...)
-		}
-		h.Flags, h.Channel, h.Key, h.Tag, h.Data = messageFlags(o.flags), o.ch.number, m.key, o.tag, o.data
-		h.ReplyKey, h.Sender = d.own.ReplyKey, d.own.Sender
-		if i := slices.Index(d.keys, m.knownBy); i > 0 && i < len(d.ep.identity.Claims) { // whose first are in the order of the keys
-			h.ReplyKey, h.Sender = m.knownBy, d.ep.identity.Claims[i]
-		}
-		h.Put(data[start:])
-		packets = append(packets, Packet{&m.to, len(data) - start})
+// stageQueue makes packets of the first sends in the queue.
+func (d *datagrams) stageQueue() {
+	d.staging, d.packets = d.staging[:0], d.packets[:0]
+	for o := d.queue.First(); o != nil && len(d.packets) < batchPackets && len(d.staging) < batchBytes; o = o.inList.Next() {
+		d.stage(d.ep.knownPeer(o.peer).mailing, wire.Eager(messageFlags(o.flags), o.ch.number, o.size, o.tag, o.data, 0), o.pieces...)
 	}
-	d.staging, d.packets = data, packets
+}
+
+func (d *datagrams) stage(m *mailing, message wire.Header, pieces ...[]byte) {
+	h, start := d.own, len(d.staging)
+	data := slices.Grow(d.staging, wire.DatagramHeaderSize+message.Length())[:start+wire.DatagramHeaderSize]
+	for _, piece := range pieces {
+		data = append(data, piece...)
+	}
+	h.Flags, h.Channel, h.Key, h.Tag, h.Data = message.Flags(), message.Channel(), m.key, message.Tag(), message.Data()
+	if i := slices.Index(d.keys, m.knownBy); i > 0 && i < len(d.ep.identity.Claims) { // whose first are in the order of the keys
+		h.ReplyKey, h.Sender = m.knownBy, d.ep.identity.Claims[i]
+	}
+	h.Put(data[start:])
+	d.staging, d.packets = data, append(d.packets, Packet{&m.to, len(data) - start})
+}
+
+// trySend is the shortcut, for a lone send that has no completion. If it fails, the queue's way finds out why.
+func (d *datagrams) trySend(ch *channel, p *peer, buf []byte, s *fabric.SendOp) bool {
+	if !isQuiet(s.Flags, nil) || s.Flags&fabric.More != 0 || s.Counter != nil || s.Request != nil || len(s.Rest) > 0 ||
+		!d.queue.Empty() || d.blocked || d.InBurst() {
+		return false
+	}
+	d.staging, d.packets = d.staging[:0], d.packets[:0]
+	d.stage(p.mailing, wire.Eager(messageFlags(s.Flags), ch.number, len(buf), s.Tag, s.Data, 0), buf)
+	if sent, _ := d.port.Send(d.staging, d.packets); sent == 0 {
+		return false
+	}
+	p.countSend(len(buf))
+	d.burst.Sent(d.ep.loop.Polls())
+	return true
 }
 
 func (d *datagrams) writable() {

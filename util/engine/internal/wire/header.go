@@ -149,6 +149,7 @@ func FromWords(first, a, b, c uint64, length int) Header {
 
 func (h Header) Kind() Kind          { return Kind(h.first) }
 func (h Header) Has(flag Flags) bool { return Flags(h.first>>8)&flag != 0 }
+func (h Header) Flags() Flags        { return Flags(h.first >> 8) }
 func (h Header) Channel() uint16     { return uint16(h.first >> 16) }
 func (h Header) Length() int         { return int(h.first >> 32) }
 
