@@ -152,3 +152,9 @@ func (d *Datagrams) Received(i int, m *Datagram) {
 		rest = rest[min(len(rest), unix.CmsgSpace(int(c.Len)-unix.SizeofCmsghdr)):]
 	}
 }
+
+// Disconnect undoes connect(2) on a UDP socket, and so its choice of a source address.
+func Disconnect(fd int) {
+	unspecified := unix.RawSockaddr{Family: unix.AF_UNSPEC}
+	_, _ = call(unix.SYS_CONNECT, fd, unsafe.Pointer(&unspecified), unsafe.Sizeof(unspecified), 0) // it fails only on a bad descriptor
+}

@@ -16,8 +16,8 @@ import (
 	"github.com/weft-fabric/weft/util/engine"
 )
 
-// A datagram endpoint has one UDP socket, which sends everything, and one more to receive from
-// each group. This file opens them, and udpio.go uses them.
+// A datagram endpoint has one UDP socket, and one more to receive from each group. See also
+// udppartner.go. This file opens them, and udpio.go uses them.
 
 const (
 	maxPacket    = 65507   // that UDP carries over IPv4
@@ -213,6 +213,9 @@ func (p *udpPort) Leave(group netip.AddrPort) {
 func (p *udpPort) Close() error {
 	for group := range p.groups {
 		p.Leave(group)
+	}
+	if p.partner.socket != nil {
+		p.partner.socket.close()
 	}
 	p.main.close()
 	return nil

@@ -168,3 +168,43 @@ func TestDatagramsWaitForAFullSocket(t *testing.T) {
 	there.Raise("wire", "10.1.0.3/24")
 	server.Until("all that was accepted", func() bool { return server.Stats().Unexpected == sent })
 }
+
+func TestDatagramsKeepFlowingAsThePartnerChanges(t *testing.T) {
+	if !testenv.Isolate(t) { // so that a socket may take all addresses, and a port may stay unused
+		return
+	}
+	for _, listen := range []string{"", "127.0.0.1:7000"} {
+		n, others := openDatagrams(t, fabric.DomainConfig{}, listen), make([]*testenv.Node, 3)
+		for i := range others {
+			others[i] = openDatagrams(t, fabric.DomainConfig{}, "127.0.0.1:0")
+		}
+		exchange := func(other *testenv.Node, times int) {
+			peer := n.Insert(other.Name())
+			for range times {
+				n.Finish(n.StartSend(peer, 1, nil))
+				other.Finish(other.StartSend(other.Await(other.StartRecv(fabric.AnyPeer, 1, nil)).Peer, 2, nil))
+				n.Finish(n.StartRecv(peer, 2, nil))
+			}
+		}
+		exchange(others[0], 1)
+		before := testenv.Descriptors(t)
+		for _, partner := range others[:2] {
+			exchange(partner, 300)
+			for _, other := range others {
+				exchange(other, 2)
+			}
+		}
+		require.Equal(t, before+3, testenv.Descriptors(t), "one more socket for each that has had a partner")
+		if listen != "" {
+			_, err := testenv.TryOpen(t, sockets.Provider(), testenv.NodeConfig{Endpoint: fabric.EndpointConfig{Datagram: true, Listen: listen}})
+			require.ErrorIs(t, err, unix.EADDRINUSE)
+		}
+
+		name := others[1].Name() // whose absence a connected socket hears of
+		require.NoError(t, others[1].Close())
+		for range 3 {
+			n.Finish(n.StartSend(n.Insert(name), 1, nil))
+		}
+		exchange(openDatagrams(t, fabric.DomainConfig{}, name.String()), 2)
+	}
+}

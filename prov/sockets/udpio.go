@@ -24,6 +24,7 @@ type udpIO struct {
 	buffers [][]byte
 	from    engine.Destination
 	hot     *udpSocket // read by each poll, as a busy link is
+	partner partner
 	blocked bool
 	// Until some packet needs them, the socket forbids fragments, which spares each packet its IP identifier.
 	fragments bool
@@ -73,6 +74,10 @@ func (p *udpPort) run(packets []engine.Packet) (count, bytes int) {
 }
 
 func (p *udpPort) Send(data []byte, packets []engine.Packet) (sent int, err error) {
+	if len(packets) == 1 && p.sendToPartner(data, packets[0].To) {
+		p.sends++
+		return 1, nil
+	}
 	for limit := p.largestSegment; sent < len(packets); {
 		for i, rest, left := 0, data, packets[sent:]; i < sendMessages && len(left) > 0; i++ {
 			count, bytes := p.run(left)
@@ -196,6 +201,9 @@ func (s *udpSocket) rewatch() (err error) {
 }
 
 func (p *udpPort) Poll(thorough bool) bool {
+	if p.partner.run >= partnerAfter {
+		p.choosePartner()
+	}
 	s := p.hot
 	if s == nil {
 		return false
