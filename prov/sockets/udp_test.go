@@ -13,8 +13,8 @@ import (
 	"github.com/weft-fabric/weft/prov/sockets"
 )
 
-func openDatagrams(t *testing.T, domain fabric.DomainConfig, listen string) *testenv.Node {
-	return testenv.Open(t, sockets.Provider(), testenv.NodeConfig{Domain: domain, Endpoint: fabric.EndpointConfig{Datagram: true, Listen: listen}})
+func openDatagrams(t *testing.T, listen string) *testenv.Node {
+	return testenv.Open(t, sockets.Provider(), testenv.NodeConfig{Endpoint: fabric.EndpointConfig{Datagram: true, Listen: listen}})
 }
 
 func named(t *testing.T, text string) fabric.Name {
@@ -28,7 +28,7 @@ func capture(t *testing.T) ([]byte, *net.UDPConn) {
 	raw, err := net.ListenUDP("udp4", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = raw.Close() })
-	n, packet := openDatagrams(t, fabric.DomainConfig{}, ""), make([]byte, 100)
+	n, packet := openDatagrams(t, ""), make([]byte, 100)
 	n.Finish(n.StartSend(n.Insert(named(t, raw.LocalAddr().String())), 7, []byte("hello")))
 	size, err := raw.Read(packet)
 	require.NoError(t, err)
@@ -47,7 +47,7 @@ func writer(t *testing.T, raw *net.UDPConn, to *testenv.Node) func([]byte) {
 func TestMalformedDatagramsAreCounted(t *testing.T) {
 	good, raw := capture(t)
 	require.Equal(t, "wd\x01\x00\x00\x00\x05\x00", string(good[:8]))
-	n := openDatagrams(t, fabric.DomainConfig{}, "127.0.0.1:0")
+	n := openDatagrams(t, "127.0.0.1:0")
 	write, buf := writer(t, raw, n), make([]byte, 8)
 	id := n.StartRecv(fabric.AnyPeer, 7, buf)
 	bad := [][]byte{nil, good[:10], good[:len(good)-1], append(good[:len(good):len(good)], 0), make([]byte, 65000)}
@@ -67,7 +67,7 @@ func TestMalformedDatagramsAreCounted(t *testing.T) {
 func TestAFloodOfSendersIsBounded(t *testing.T) {
 	const kept, senders = 16384, 40000
 	packet, raw := capture(t)
-	n := openDatagrams(t, fabric.DomainConfig{}, "127.0.0.1:0")
+	n := openDatagrams(t, "127.0.0.1:0")
 	write := writer(t, raw, n)
 	write(packet)
 	first := n.Await(n.StartRecv(fabric.AnyPeer, 7, make([]byte, 8))).Peer
@@ -99,9 +99,9 @@ func TestDatagramsBetweenHosts(t *testing.T) {
 			there.Raise("wire", family.second+family.there[len(family.there)-3:])
 			var server, other *testenv.Node
 			there.Do(func() {
-				server, other = openDatagrams(t, fabric.DomainConfig{}, ":7000"), openDatagrams(t, fabric.DomainConfig{}, "")
+				server, other = openDatagrams(t, ":7000"), openDatagrams(t, "")
 			})
-			client := openDatagrams(t, fabric.DomainConfig{}, "")
+			client := openDatagrams(t, "")
 			pass := func(from, to *testenv.Node, peer fabric.Peer, count, size int) (sender fabric.Peer) {
 				for i := range uint64(count) {
 					require.NoError(t, from.Send(testenv.Pattern(i, size), fabric.SendOp{To: peer, Tag: i, Flags: fabric.Quiet | fabric.More}))
@@ -153,7 +153,7 @@ func TestDatagramsWaitForAFullSocket(t *testing.T) {
 	here.Sysctl("ipv4/neigh/wire/retrans_time_ms", "20")
 	here.Sysctl("ipv4/neigh/wire/mcast_solicit", "10000")
 	var server *testenv.Node
-	there.Do(func() { server = openDatagrams(t, fabric.DomainConfig{}, ":7000") })
+	there.Do(func() { server = openDatagrams(t, ":7000") })
 	client := testenv.Open(t, sockets.Provider(), testenv.NodeConfig{Endpoint: fabric.EndpointConfig{Datagram: true, SendQueue: 4}})
 	for fd := range 100 {
 		if protocol, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PROTOCOL); protocol == unix.IPPROTO_UDP {
@@ -174,9 +174,9 @@ func TestDatagramsKeepFlowingAsThePartnerChanges(t *testing.T) {
 		return
 	}
 	for _, listen := range []string{"", "127.0.0.1:7000"} {
-		n, others := openDatagrams(t, fabric.DomainConfig{}, listen), make([]*testenv.Node, 3)
+		n, others := openDatagrams(t, listen), make([]*testenv.Node, 3)
 		for i := range others {
-			others[i] = openDatagrams(t, fabric.DomainConfig{}, "127.0.0.1:0")
+			others[i] = openDatagrams(t, "127.0.0.1:0")
 		}
 		exchange := func(other *testenv.Node, times int) {
 			peer := n.Insert(other.Name())
@@ -205,6 +205,6 @@ func TestDatagramsKeepFlowingAsThePartnerChanges(t *testing.T) {
 		for range 3 {
 			n.Finish(n.StartSend(n.Insert(name), 1, nil))
 		}
-		exchange(openDatagrams(t, fabric.DomainConfig{}, name.String()), 2)
+		exchange(openDatagrams(t, name.String()), 2)
 	}
 }
