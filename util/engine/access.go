@@ -3,6 +3,7 @@ package engine
 import (
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/container"
+	"github.com/weft-fabric/weft/util/engine/internal/handshake"
 	"github.com/weft-fabric/weft/util/engine/internal/memory"
 	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
@@ -105,7 +106,7 @@ func (l *link) asTransfer(o *operation) (t Transfer, ok bool) {
 	case fabric.OpWrite:
 		t.Kind, t.Local = Write, o.pieces
 		// Data needs a frame in any case, and a small write costs nothing more in that.
-		rides := o.flags&fabric.WithData != 0 && o.size <= l.eagerLimit
+		rides := o.flags&fabric.WithData != 0 && o.size <= l.eagerLimit && l.version > handshake.Version1
 		return t, h.Access&fabric.RemoteWrite != 0 && !rides
 	}
 	a, _ := wire.ParseAtomic(x.owned) // this side wrote it
