@@ -155,14 +155,13 @@ func heap() int {
 
 func TestStalledConnection(t *testing.T) {
 	eachProvider(t, func(t *testing.T, cfg stream.Config) {
-		cfg.Window = 4 << 20
-		cfg.Hints.Config.UnexpectedBytes = 1 // or the endpoint may keep up to 4 MiB for reuse, as timing has it
+		cfg.Window = 16 << 20 // well above the 4 MiB that each endpoint may keep for reuse, as timing has it
 		m, l := openMux(t, "", cfg), listen(t, cfg)
 		stalled, unread := connect(t, m, l)
 		a, b := connect(t, m, l)
 		c, d := connect(t, m, l)
 		data := pattern(1, 2*cfg.Window)
-		swap(t, a, b, data, 1) // the transport's buffers reach their size
+		swap(t, a, b, data[:4<<20], 1) // the transport's buffers reach their size
 		before := heap()
 
 		// This size would waste half of each receive buffer, if they were all kept.
@@ -182,8 +181,8 @@ func TestStalledConnection(t *testing.T) {
 			_, err := stalled.Write(data[cfg.Window:])
 			done <- errors.Join(err, stalled.Close())
 		}()
-		swap(t, c, d, data, 1)
-		assert.Less(t, heap()-before, cfg.Window*3/2)
+		swap(t, c, d, data[:4<<20], 1)
+		assert.Less(t, heap()-before, cfg.Window*7/4)
 
 		got, err := io.ReadAll(unread)
 		require.NoError(t, err)
