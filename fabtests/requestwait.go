@@ -162,6 +162,9 @@ func cancelRacesRound(r *rank) {
 			require.Len(r, done, 1)
 		})
 		if errors.Is(err, fabric.ErrCanceled) {
+			if size > 64 { // it may hold a part of the message, but gets no more
+				mark(buf)
+			}
 			r.expect(r.other, round, size)
 			r.untouched(buf)
 		} else {
