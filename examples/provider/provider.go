@@ -7,12 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine"
+	"github.com/weft-fabric/weft/util/listener"
 )
 
 func init() { fabric.Register(Provider()) }
@@ -37,11 +37,10 @@ const socketFlags = unix.SOCK_NONBLOCK | unix.SOCK_CLOEXEC
 
 // A port needs no lock: the engine never overlaps its calls.
 type port struct {
-	host   *engine.Host
-	fd     int
-	addr   string
-	resume *engine.Timer
-	buf    [16 << 10]byte
+	host      *engine.Host
+	listeners listener.Set
+	addr      string
+	buf       [16 << 10]byte
 }
 
 func (transport) OpenPort(h *engine.Host) (engine.Port, error) {
@@ -52,36 +51,17 @@ func (transport) OpenPort(h *engine.Host) (engine.Port, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &port{host: h, fd: fd, addr: "@unixprov/" + rand.Text()}
-	p.resume = h.NewTimer(p.watch)
-	if err := errors.Join(unix.Bind(fd, &unix.SockaddrUnix{Name: p.addr}), unix.Listen(fd, unix.SOMAXCONN)); err != nil {
-		return nil, errors.Join(err, p.Close())
+	p := &port{host: h, addr: "@unixprov/" + rand.Text()}
+	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: p.addr}); err != nil {
+		return nil, errors.Join(err, unix.Close(fd))
 	}
-	p.watch()
+	if err := p.listeners.Listen(h, fd, h.NoDescriptors(), p.accept); err != nil {
+		return nil, err
+	}
 	return p, nil
 }
 
-func (p *port) watch() {
-	if err := p.host.Watch(p.fd, unix.EPOLLIN, p.accept); err != nil {
-		p.pause(err)
-	}
-}
-
-// pause keeps a process that is out of descriptors from spinning.
-func (p *port) pause(err error) {
-	p.host.Log.Warn("cannot accept", "error", err)
-	p.host.Unwatch(p.fd)
-	p.resume.Reset(100 * time.Millisecond)
-}
-
-func (p *port) accept(uint32) {
-	fd, _, err := unix.Accept4(p.fd, socketFlags)
-	if err != nil {
-		if !transient(err) {
-			p.pause(err)
-		}
-		return
-	}
+func (p *port) accept(fd int, _ unix.Sockaddr) {
 	l := &link{port: p, fd: fd, up: true}
 	l.conn = p.host.Accept(l)
 	if err := l.watch(unix.EPOLLIN); err != nil {
@@ -114,8 +94,8 @@ func (*port) Poll(bool) bool { return false }
 func (*port) Arm() bool      { return true }
 
 func (p *port) Close() error {
-	p.resume.Stop()
-	return p.closeSocket(p.fd)
+	p.listeners.Close()
+	return nil
 }
 
 // closeSocket shuts it down first, since a child that is being started shares it.

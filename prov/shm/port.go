@@ -4,9 +4,9 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
-	"github.com/weft-fabric/weft/internal/listener"
 	"github.com/weft-fabric/weft/internal/sys"
 	"github.com/weft-fabric/weft/util/engine"
+	"github.com/weft-fabric/weft/util/listener"
 )
 
 // Each poll looks at the links that have had traffic of late, and some polls at

@@ -9,10 +9,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weft-fabric/weft/fabric"
-	"github.com/weft-fabric/weft/internal/listener"
 	"github.com/weft-fabric/weft/internal/netif"
 	"github.com/weft-fabric/weft/internal/sys"
 	"github.com/weft-fabric/weft/util/engine"
+	"github.com/weft-fabric/weft/util/listener"
 )
 
 // Reading a busy link directly saves asking epoll first, and taking it out of
