@@ -31,6 +31,23 @@ const (
 	Encrypt         Variable = "WEFT_ENCRYPT"
 )
 
+// Those of package verbs.
+const (
+	VerbsMaxTransfer    Variable = "WEFT_VERBS_MAX_TRANSFER"
+	VerbsCopyLimit      Variable = "WEFT_VERBS_COPY_LIMIT"
+	VerbsReceiveBuffers Variable = "WEFT_VERBS_RECEIVE_BUFFERS"
+	VerbsPreconnect     Variable = "WEFT_VERBS_PRECONNECT"
+	VerbsTrafficClass   Variable = "WEFT_VERBS_TRAFFIC_CLASS"
+	VerbsServiceLevel   Variable = "WEFT_VERBS_SERVICE_LEVEL"
+	VerbsStrictOrdering Variable = "WEFT_VERBS_STRICT_ORDERING"
+	VerbsVectorPolicy   Variable = "WEFT_VERBS_VECTOR_POLICY"
+	VerbsVector         Variable = "WEFT_VERBS_VECTOR"
+	VerbsCPU            Variable = "WEFT_VERBS_CPU"
+	VerbsOwnCQ          Variable = "WEFT_VERBS_OWN_CQ"
+	VerbsMonitor        Variable = "WEFT_VERBS_MONITOR"
+	VerbsMaxMappings    Variable = "WEFT_VERBS_MAX_MAPPINGS"
+)
+
 // Those of package comm.
 const (
 	ReportAfter Variable = "WEFT_REPORT_AFTER"

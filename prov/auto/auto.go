@@ -17,6 +17,14 @@ import (
 func init() { fabric.Register(Provider()) }
 
 // Provider returns the provider.
-func Provider() fabric.Provider {
-	return engine.NewProvider("auto", 30, shm.Transport(), verbs.Transport(verbs.Config{}), sockets.Transport())
+func Provider() fabric.Provider { return New(Config{}) }
+
+// Config holds the settings that only one transport has. The zero value is the default.
+type Config struct {
+	Verbs verbs.Config
+}
+
+// New returns a provider with its own settings, for [fabric.Query].
+func New(cfg Config) fabric.Provider {
+	return engine.NewProvider("auto", 30, shm.Transport(), verbs.Transport(cfg.Verbs), sockets.Transport())
 }

@@ -31,7 +31,7 @@ func TestAccessNeedsNoTargetCPU(t *testing.T) {
 	connect(a, b)
 	buf := make([]byte, 1<<20)
 	op := fabric.RMAOp{Peer: a.peer, Region: b.region(buf, fabric.RemoteRead|fabric.RemoteWrite).Handle(), Offset: 3}
-	for _, size := range []int{1, maxInline + 1, maxChunk, maxChunk + 1, len(buf) - 3} {
+	for _, size := range []int{1, maxInline + 1, alwaysCopied, alwaysCopied + 1, len(buf) - 3} {
 		out, in := pattern(size, size), make([]byte, size)
 		a.must(a.Write(out, op))
 		require.True(t, bytes.Equal(out, buf[3:][:size]))

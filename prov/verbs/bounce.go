@@ -7,83 +7,68 @@ import (
 	"fmt"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/util/mrcache"
 )
 
-// A chunk is registered memory outside the Go heap.
+// A chunk is a part of a [mapping].
 type chunk struct {
 	buf  []byte
 	addr uint64
 	lkey uint32
+	home *pool
 }
 
 func (c chunk) part(offset, n int) chunk {
-	return chunk{c.buf[offset : offset+n : offset+n], c.addr + uint64(offset), c.lkey}
+	return chunk{c.buf[offset : offset+n : offset+n], c.addr + uint64(offset), c.lkey, c.home}
+}
+
+// release returns a chunk, which may be nil, to its pool.
+func (c *chunk) release() {
+	if c != nil {
+		c.home.free = append(c.home.free, c)
+	}
 }
 
 const (
-	slabChunks = 32
-	growPause  = 100 * time.Millisecond // after a failure, since each try empties the cache
+	slabBytes = 136 << 10              // eight of the largest chunks
+	growPause = 100 * time.Millisecond // after a failure, since each try empties the caches
 )
 
-// bounceBuffers holds a port's own memory. The chunks for sending are shared by
-// its links. The pool grows when it is empty, so a peer that is slow to take
-// its chunks holds up no other.
-type bounceBuffers struct {
-	memory *memory
-	size   int
-	free   []*chunk
-	total  int
+// A pool has bounce buffers of one size, which the links of a port share. It grows when
+// it is empty, up to its limit.
+type pool struct {
+	memory      *memory
+	size, limit int
+	free        []*chunk
+	total       int
+	slabs       []mapping
 
-	mappings [][]byte
-	entries  []entry
-
-	shortage error // why the pool last failed to grow
+	shortage error // why it last failed to grow
 	retryAt  time.Time
 }
 
-// allocate returns memory that lasts until close.
-func (b *bounceBuffers) allocate(size int) (chunk, error) {
-	buf, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err != nil {
-		return chunk{}, fmt.Errorf("map %d bytes of bounce buffers: %w", size, err)
-	}
-	mr, err := b.register(buf, mrcache.LocalWrite)
-	if err != nil {
-		return chunk{}, errors.Join(fmt.Errorf("bounce buffers: %w", err), unix.Munmap(buf))
-	}
-	b.mappings = append(b.mappings, buf)
-	return chunk{buf, mr.Addr(buf), mr.LKey}, nil
-}
+func (b *pool) inUse() int { return b.total - len(b.free) }
+func (b *pool) room() int  { return b.limit - b.inUse() }
 
-func (b *bounceBuffers) register(buf []byte, access mrcache.Access) (ibv.MR, error) {
-	e, err := b.memory.cache.Register(buf, access)
+func (b *pool) grow() error {
+	n := min(slabBytes/b.size, b.limit-b.total)
+	slab, err := b.memory.allocate(n*b.size, ours|mrcache.LocalWrite)
 	if err != nil {
-		return ibv.MR{}, err
+		return fmt.Errorf("bounce buffers: %w", err)
 	}
-	b.entries = append(b.entries, e)
-	return e.Handle(), nil
-}
-
-func (b *bounceBuffers) grow() error {
-	slab, err := b.allocate(slabChunks * b.size)
-	if err != nil {
-		return err
+	all := slab.chunk()
+	all.home = b
+	for i := range n {
+		new(all.part(i*b.size, b.size)).release()
 	}
-	for i := range slabChunks {
-		b.put(new(slab.part(i*b.size, b.size)))
-	}
-	b.total += slabChunks
+	b.slabs, b.total = append(b.slabs, slab), b.total+n
 	return nil
 }
 
-// get returns nil if there is no chunk, and b.shortage then says why.
-func (b *bounceBuffers) get() *chunk {
+// get returns nil if there is no chunk. Below the limit, b.shortage then says why.
+func (b *pool) get() *chunk {
 	if len(b.free) == 0 {
-		if time.Now().Before(b.retryAt) {
+		if b.total == b.limit || time.Now().Before(b.retryAt) {
 			return nil
 		}
 		if b.shortage = b.grow(); b.shortage != nil {
@@ -96,16 +81,9 @@ func (b *bounceBuffers) get() *chunk {
 	return c
 }
 
-func (b *bounceBuffers) put(c *chunk) {
-	if c != nil {
-		b.free = append(b.free, c)
-	}
-}
-
-func (b *bounceBuffers) close() (err error) {
-	b.memory.drop(b.entries)
-	for _, buf := range b.mappings {
-		err = errors.Join(err, unix.Munmap(buf))
+func (b *pool) close() (err error) {
+	for i := range b.slabs {
+		err = errors.Join(err, b.slabs[i].free(b.memory))
 	}
 	return err
 }
@@ -127,5 +105,11 @@ func (c *cursor) next(pieces [][]byte, n int) []byte {
 func (c *cursor) gather(into []byte, pieces [][]byte) {
 	for len(into) > 0 {
 		into = into[copy(into, c.next(pieces, len(into))):]
+	}
+}
+
+func (c *cursor) scatter(from []byte, pieces [][]byte) {
+	for len(from) > 0 {
+		from = from[copy(c.next(pieces, len(from)), from):]
 	}
 }

@@ -101,9 +101,9 @@ func TestCancelToStoppedPeer(t *testing.T) {
 
 func TestCancelDuringPull(t *testing.T) {
 	for name, s := range map[string]setup{
-		"read whole":   {},
-		"deregistered": {Config: Config{MaxTransfer: 100}, domain: fabric.DomainConfig{CacheEntries: -1}},
-		"least":        least,
+		"read whole": {},
+		"in parts":   {Config: Config{MaxTransfer: 100}},
+		"least":      least,
 	} {
 		t.Run(name, func(t *testing.T) {
 			a, b := s.paused(t)
@@ -114,7 +114,7 @@ func TestCancelDuringPull(t *testing.T) {
 			require.ErrorIs(t, a.cancel(), fabric.ErrCanceled)
 			replace(t, out)
 			receivesNext(a, b, in)
-			require.Equal(t, name == "deregistered", b.stat("repairs") == 1)
+			require.Equal(t, name == "in parts", b.stat("repairs") == 1, "the key has ended with the send")
 		})
 	}
 }
@@ -125,7 +125,7 @@ func TestCancelAfterClaim(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			a, b := setup{}.paused(t)
 			const claimed, taken = 8, 12 // in the first place, for its first offer
-			board := b.onlyLink().board.memory
+			board := b.onlyLink().board.buf
 			board[claimed] = 1
 			require.NoError(t, a.Send(pattern(large, 1), fabric.SendOp{To: a.peer}))
 			require.NoError(t, a.Cancel(0))

@@ -16,8 +16,13 @@ import (
 )
 
 const (
-	// dialPause is how long a dial waits before it knocks, or tries again.
+	// dialPause is how long a dial waits before it tries again.
 	dialPause = 50 * time.Millisecond
+	// knockAfter is how long a request waits for its answer before a knock, which costs
+	// the subnet manager another query.
+	knockAfter = time.Second
+	// headStart lets the kernel repeat a lost request once, which it does after 4.3 s.
+	headStart = 6 * time.Second
 	// maxRebuffs bounds the tries after a rejection by the peer's connection
 	// manager, as for a queue pair's number that was used just now.
 	maxRebuffs = 8
@@ -76,12 +81,23 @@ func (l *link) startID(datagram bool, to netip.AddrPort, handle func(ibv.CMEvent
 	if err != nil {
 		return ibv.ID{}, err
 	}
-	if err := id.ResolveAddr(l.local.Addr(), to, p.host.Domain.ConnectTimeout); err != nil {
+	if err = p.classify(id); err == nil {
+		err = id.ResolveAddr(l.local.Addr(), to, p.host.Domain.ConnectTimeout)
+	}
+	if err != nil {
 		id.Destroy()
 		return ibv.ID{}, err
 	}
 	p.handlers[id] = handle
 	return id, nil
+}
+
+// classify gives the connection manager the traffic class, by which it picks a path too.
+func (p *port) classify(id ibv.ID) error {
+	if p.cfg.TrafficClass == 0 {
+		return nil
+	}
+	return id.SetTrafficClass(uint8(p.cfg.TrafficClass))
 }
 
 func (p *port) dropID(id *ibv.ID) {
@@ -94,7 +110,6 @@ func (p *port) dropID(id *ibv.ID) {
 
 func (l *link) resolve() (err error) {
 	l.id, err = l.startID(false, l.remote, l.onEvent)
-	l.timer.Reset(dialPause)
 	return l.noWay(err)
 }
 
@@ -114,6 +129,7 @@ func (l *link) noWay(err error) error {
 
 func (l *link) startOver() {
 	l.port.dropID(&l.id)
+	l.requested = false
 	l.timer.Reset(dialPause)
 }
 
@@ -133,17 +149,21 @@ func (l *link) dialAgain() error {
 		return nil
 	}
 	// The peer's connection manager remembers the old number for a while.
-	old := l.qp
-	if err := l.createQP(); err != nil {
+	fresh, err := l.createQP(l.lease, l.port.sizes.messageQP())
+	if err != nil {
 		return err
 	}
-	delete(l.port.byQP, old.Number)
-	l.port.note(old.Destroy())
+	l.destroyQP(&l.qp)
+	l.closeInbox()
+	l.qp = fresh
 	return l.resolve()
 }
 
 func (l *link) onEvent(e ibv.CMEvent) {
-	if l.err != nil {
+	if l.requested = false; l.closed {
+		l.free()
+	}
+	if l.err != nil || l.closed {
 		return
 	}
 	if err := l.step(e); err != nil {
@@ -162,20 +182,22 @@ func (l *link) step(e ibv.CMEvent) error {
 		l.local = l.id.Local()
 		return l.noWay(l.id.ResolveRoute(p.host.Domain.ConnectTimeout))
 	case e.Step == ibv.RouteResolved:
-		return l.noWay(l.id.Connect(l.qp.Number, p.hello(0)))
-	case e.Step == ibv.Responded:
+		return l.request()
+	case e.Step == ibv.Responded, e.Step == ibv.Established && l.dialed && p.adapter.IWARP:
 		return l.answered(e)
 	case e.Step == ibv.Established:
 		l.establish()
 		return nil
 	case e.Step == ibv.Disconnected, e.Step == ibv.Rejected && !dialing:
-		return fmt.Errorf("%w: it closed the link, or its process ended", syscall.ECONNRESET)
+		return errHungUp
 	case e.Step == ibv.Rejected:
 		return l.rejected(e)
 	case e.Step == ibv.Unreachable && dialing && l.announced:
 		// The request has expired in the queue of a peer whose kernel still answers.
 		l.startOver()
 		return nil
+	case e.Step == ibv.Unreachable && dialing && p.adapter.IWARP && p.pace.software:
+		return engine.ErrBacklog // The same, since siw had made its TCP connection.
 	case e.Status < 0:
 		err := fmt.Errorf("%v: %w%s", e.Step, syscall.Errno(-e.Status), p.portTrouble())
 		if dialing {
@@ -186,17 +208,37 @@ func (l *link) step(e ibv.CMEvent) error {
 	return fmt.Errorf("%v with status %d%s", e.Step, e.Status, p.portTrouble())
 }
 
+func (l *link) request() error {
+	p := l.port
+	if err := l.openInbox(l.id); err != nil {
+		return err
+	}
+	err := l.id.Connect(l.qp.Number, p.hello(0))
+	if errors.Is(err, syscall.ECONNREFUSED) { // siw has tried already
+		return errNoListener
+	}
+	l.requested = err == nil
+	l.timer.Reset(min(knockAfter, p.host.Domain.ConnectTimeout/16))
+	return l.noWay(err)
+}
+
+var errNoListener = fmt.Errorf("%w: nothing listens there", syscall.ECONNREFUSED)
+
 func (l *link) answered(e ibv.CMEvent) error {
 	hello, ok := wire.ParseHello(e.Data)
 	if !ok || !hello.Usable() {
 		return fmt.Errorf("%w: what listens there is not an endpoint of this version", fabric.ErrProtocol)
+	}
+	if l.greet(hello); l.port.adapter.IWARP {
+		l.establish()
+		return nil
 	}
 	path, pairing, err := l.id.Settled()
 	if err != nil && l.rebuffed() {
 		return nil // The answer has expired, because this side was not polling.
 	}
 	if err == nil {
-		err = l.connect(path, pairing, hello)
+		err = l.connect(path, pairing)
 	}
 	if err == nil {
 		err = l.id.Establish()
@@ -211,16 +253,16 @@ func (l *link) rejected(e ibv.CMEvent) error {
 	hello, explained := wire.ParseHello(e.Data)
 	var why error
 	switch {
-	case e.Status == ibv.RejectedNoListener:
-		why = errors.New("nothing listens there")
-	case !explained && e.Status == rejectedByListener:
+	case e.Status == ibv.RejectedNoListener, !explained && e.Status == -int(syscall.ECONNREFUSED) && !l.port.pace.software:
+		return errNoListener
+	case !explained && e.Status == rejectedByListener, explained && hello.Refusal == wire.Busy:
 		return engine.ErrBacklog
 	case !explained && l.rebuffed():
 		return nil
 	case !explained:
 		why = fmt.Errorf("the peer's connection manager gave reason %d", e.Status)
 	case hello.Refusal == wire.WrongVersion:
-		why = fmt.Errorf("the peer speaks version %d of the verbs protocol, not %d", hello.Version, wire.Version)
+		why = fmt.Errorf("the peer speaks version %d of the verbs protocol, not %d: use one build of weft, or the provider auto", hello.Version, wire.Version)
 	case hello.Refusal == wire.LocalOnly:
 		why = errors.New("the peer listens for its own host only")
 	default:

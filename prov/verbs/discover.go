@@ -13,6 +13,7 @@ import (
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/netif"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
+	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/engine"
 )
 
@@ -32,13 +33,15 @@ func probe(domain fabric.DomainConfig) (engine.Traits, error) {
 	if err != nil {
 		return engine.Traits{}, err
 	}
-	traits := engine.Traits{OtherHosts: true, Coalesce: true, DeviceAtomics: true, Batch: maxSends * maxChunk}
+	traits := engine.Traits{OtherHosts: true, Coalesce: true, DeviceAtomics: true, Batch: maxSends * (maxChunk - wire.HeaderSize), HeadStart: headStart}
 	for _, a := range adapters {
-		traits.DeviceAtomics = traits.DeviceAtomics && a.Atomics
+		traits.DeviceAtomics = traits.DeviceAtomics && a.Atomics && !a.IWARP
 		for _, p := range a.Ports {
 			if ips := a.addressesOn(p.Number); len(ips) > 0 {
 				medium := "InfiniBand"
-				if p.Ethernet {
+				if a.IWARP {
+					medium = "iWARP"
+				} else if p.Ethernet {
 					medium = "RoCE"
 				}
 				traits.Devices = append(traits.Devices, fabric.Device{Name: a.Name, Addresses: ips, Detail: fmt.Sprintf(
@@ -82,10 +85,10 @@ func survey(interfaces string) ([]adapter, error) {
 
 func (a *adapter) flaw() string {
 	switch {
-	case a.IWARP:
-		return "is an iWARP device, which is not supported"
-	case a.MaxReceives < 1:
-		return "has no shared receive queues"
+	case !a.Connections:
+		return "has no reliable connections (EFA is such a device)"
+	case a.MaxRequests <= wire.FirstCredits:
+		return fmt.Sprintf("has queues of only %d requests (max_qp_wr)", a.MaxRequests)
 	case a.MaxReadsOut < 1 || a.MaxReadsIn < 1:
 		return "has no RDMA read"
 	}

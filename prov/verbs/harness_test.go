@@ -48,6 +48,9 @@ type setup struct {
 	domain   fabric.DomainConfig
 	endpoint fabric.EndpointConfig
 	manual   bool
+	// asShipped keeps the defaults. Otherwise a link has its lanes from the start and
+	// copies little, so that a test can count what the device does.
+	asShipped bool
 }
 
 // A node is an endpoint with a domain of its own.
@@ -84,8 +87,15 @@ func (s spyDevice) OpenPort(host *engine.Host) (engine.Port, error) {
 	return p, err
 }
 
+func (s spyDevice) Register(buf []byte, access fabric.Access) (engine.Registration, error) {
+	return s.Device.(engine.Registrar).Register(buf, access)
+}
+
 func (s setup) try(t testing.TB) (*node, error) {
 	n := &node{t: t}
+	if !s.asShipped {
+		s.Preconnect, s.CopyLimit = true, 1
+	}
 	info, err := fabric.Query(engine.NewProvider(name, priority, spy{Transport(s.Config), n}), fabric.Hints{Config: s.domain})
 	if err != nil {
 		return nil, err
@@ -94,13 +104,26 @@ func (s setup) try(t testing.TB) (*node, error) {
 		return nil, err
 	}
 	t.Cleanup(func() { _ = n.domain.Close() }) // Many tests leave a peer that cannot be reached.
+	return n, s.open(n)
+}
+
+// sibling opens another endpoint in n's domain.
+func (s setup) sibling(n *node) *node {
+	other := &node{t: n.t, domain: n.domain}
+	defer func(own *port) { other.port, n.port = n.port, own }(n.port)
+	require.NoError(n.t, s.open(other))
+	return other
+}
+
+func (s setup) open(n *node) (err error) {
+	t := n.t
 	n.cq, err = n.domain.OpenCQ(fabric.CQConfig{ManualProgress: s.manual})
 	require.NoError(t, err)
 	n.av, err = n.domain.OpenAddressVector()
 	require.NoError(t, err)
 	s.endpoint.CQ, s.endpoint.Addresses = n.cq, n.av
 	n.Endpoint, err = n.domain.OpenEndpoint(s.endpoint)
-	return n, err
+	return err
 }
 
 func (s setup) node(t testing.TB) *node {

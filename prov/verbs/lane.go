@@ -3,10 +3,9 @@
 package verbs
 
 import (
-	"fmt"
-	"math/rand/v2"
+	"errors"
+	"time"
 
-	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/engine"
@@ -16,13 +15,17 @@ import (
 // both of its queue pairs, and they are then replaced. Since nothing runs the
 // other way, it is known what became of each request: those before the refused
 // one ran, and those after it did not, so even atomics can be posted again.
+// For that, a write or an atomic must not pass a read that may yet be refused.
 type lane struct {
 	link   *link
-	qp     *ibv.QP // nil before admission, and between a break and its repair
+	qp     *ibv.QP // nil before its first use, and between a break and its repair
 	psn    uint32
-	ready  bool // the peer has answered, and qp is connected
-	beacon wire.Span
-	board  bool // the beacon is the start of the peer's board
+	ready  bool      // the peer has answered, and qp is connected
+	broken bool      // it is to be replaced
+	board  wire.Span // the peer's
+
+	trouble error // why it could not be made
+	retryAt time.Duration
 
 	ring    ring[slot]
 	waiting moveList // the first may be partly posted, and so may one that a revocation has passed
@@ -30,6 +33,7 @@ type lane struct {
 	// sees them for certain only after a later read, called a fence here.
 	landed    moveList
 	wantFence bool
+	reads     int // of moves, in ring since the last request that waits for them
 }
 
 // A slot is a posted request: a part of a move or, with none, a fence.
@@ -38,34 +42,10 @@ type slot struct {
 	last bool
 }
 
-func (n *lane) open() (err error) {
-	l, p := n.link, n.link.port
-	cq := l.lease.CQ().cq
-	if n.qp, err = p.memory.ctx.CreateQP(ibv.QPConfig{Sends: cq, Receives: cq, Depth: p.sizes.accesses, Inline: maxInline}); err != nil {
-		return explainShortage(err)
-	}
-	p.byQP[n.qp.Number], n.psn = l, rand.Uint32()
-	l.stream.question = &wire.Control{Reads: uint8(min(p.adapter.MaxReadsOut, maxReads)), QP: n.qp.Number, PSN: n.psn}
-	l.sendControls()
-	return nil
-}
-
-func (n *lane) answered(c wire.Control) error {
-	l := n.link
-	if n.qp == nil || n.ready {
-		return fmt.Errorf("%w: an answer to no request for a lane", fabric.ErrProtocol)
-	}
-	err := l.pair(n.qp, ibv.Pairing{Remote: c.QP, SendPSN: n.psn, RecvPSN: c.PSN, ReadsOut: min(int(c.Reads), l.port.adapter.MaxReadsOut)})
-	n.ready, n.beacon = err == nil, wire.Span{Addr: c.Beacon, RKey: c.BeaconKey}
-	n.board = c.Board
-	l.port.mark(l)
-	return err
-}
-
 // Start implements [engine.Mover].
 func (l *link) Start(t *engine.Transfer) {
 	p, n := l.port, &l.lane
-	m := p.newMove(t)
+	m := l.newMove(t)
 	if m == nil {
 		p.counts.declined++
 		t.Decline()
@@ -73,6 +53,10 @@ func (l *link) Start(t *engine.Transfer) {
 	}
 	if t.Kind == engine.Pull && !l.board.stands(&m.key) {
 		p.decline(m)
+		return
+	}
+	if n.want(); n.trouble != nil {
+		l.handBack(m, n.trouble)
 		return
 	}
 	// A lone transfer leaves at once. Those behind it make a batch in the next poll.
@@ -83,6 +67,18 @@ func (l *link) Start(t *engine.Transfer) {
 		n.postBatch()
 	} else {
 		p.mark(l)
+	}
+}
+
+// handBack ends a move that the lane cannot run.
+func (l *link) handBack(m *move, why error) {
+	switch {
+	case m.revokes():
+		l.revocationEnded(m, false)
+	case m.atomic():
+		l.port.release(m).Fail(why) // Only the device may do it.
+	default:
+		l.port.decline(m)
 	}
 }
 
@@ -104,11 +100,22 @@ func (l *link) Stop(t *engine.Transfer) bool {
 // advance repairs the lane if it is broken, and posts what it has room for.
 func (n *lane) advance() {
 	l := n.link
-	if n.qp == nil && l.admitted {
+	if n.broken {
 		l.drain() // The old queue pair's completions take the room of the new one's.
-		if err := n.open(); err != nil {
-			l.fail(err)
+		n.broken = false
+		n.want()
+	}
+	if why := n.trouble; why != nil {
+		var all moveList
+		for _, list := range [...]*moveList{&n.landed, &n.waiting} {
+			list.each(func(m *move) {
+				if !m.revokes() {
+					m.t.Own = nil // It is past stopping.
+				}
+				all.push(m)
+			})
 		}
+		all.each(func(m *move) { l.handBack(m, why) })
 	}
 	for n.postBatch() == ibv.Batch {
 	}
@@ -119,35 +126,40 @@ func (n *lane) postBatch() int {
 	if !n.ready || l.err != nil {
 		return 0
 	}
-	batch, room := p.accessBatch[:0], min(n.ring.room(), ibv.Batch)
+	batch, room, sink := p.accessBatch[:0], min(n.ring.room(), ibv.Batch), &p.memory.sink
 	add := func(r ibv.Request, s slot) {
-		r.ID = uint64(l.serial)<<serialShift | laneBit | uint64(n.ring.push(s))
+		r.ID = l.requestID(ofLane, n.ring.push(s))
 		batch = append(batch, r)
 	}
 	fence := func() {
 		if n.wantFence && len(batch) < room {
 			n.wantFence = false
-			add(ibv.Request{Op: ibv.Read, Flags: ibv.Signaled, Local: p.sink.addr, LKey: p.sink.lkey, Len: 1, Remote: n.beacon.Addr, RKey: n.beacon.RKey}, slot{})
+			add(ibv.Request{Op: ibv.Read, Flags: ibv.Signaled, Local: sink.addr, LKey: sink.lkey, Len: 1, Remote: n.board.Addr, RKey: n.board.RKey}, slot{})
 		}
 	}
 	fence() // one that the last batch had no room for
 	var unfit moveList
 	for len(batch) < room && n.waiting.first != nil {
 		m := n.waiting.first
-		if !m.prepared() && p.prepare(m) != nil {
-			if m.atomic() && n.ring.len() > 0 {
-				break // A completion may free a bounce buffer.
-			}
+		if err := p.prepare(m, n.ring.len() > 0); errors.Is(err, errWait) {
+			break
+		} else if err != nil {
 			m.t.Own = nil // It is past stopping.
 			unfit.push(n.waiting.pop())
 			continue
 		}
 		r := m.request(p.sizes.transfer)
 		last := m.posted == m.size
-		if m.op != ibv.Write || m.bounce == nil {
+		if m.op != ibv.Write || len(m.staged) == 0 {
 			r.Flags = ibv.Signaled
 		} else if int(r.Len) <= n.qp.Inline {
 			r.Flags = ibv.Inline
+		}
+		if r.Op == ibv.Read {
+			n.reads++
+		} else if n.reads > 0 {
+			r.Flags, n.reads = r.Flags|ibv.Fence, 0
+			p.counts.fenced++
 		}
 		add(r, slot{m, last})
 		if last {
@@ -157,26 +169,16 @@ func (n *lane) postBatch() int {
 	}
 	fence()
 	p.counts.requests += uint64(len(batch))
-	l.post(n.qp, batch)
-	unfit.each(func(m *move) {
-		if m.atomic() {
-			p.release(m).Fail(p.bounce.shortage) // Only the device may do it.
-		} else {
-			p.decline(m)
-		}
-	})
+	if len(batch) > 0 {
+		batch[len(batch)-1].Flags |= ibv.Signaled
+		l.post(n.qp, batch)
+	}
+	unfit.each(func(m *move) { l.handBack(m, p.small.shortage) })
 	return len(batch)
 }
 
-// probe makes sure that a request is waiting for the peer's device to answer.
-func (n *lane) probe() {
-	if n.ring.len() == 0 {
-		n.wantFence = true
-		n.link.port.mark(n.link)
-	}
-}
-
-func (n *lane) completed(seq uint32, status ibv.Status) {
+func (n *lane) completed(seq uint32, c *ibv.Completion) {
+	status := c.Status()
 	l, p := n.link, n.link.port
 	ahead, ok := n.ring.before(seq)
 	if !ok || !n.ready {
@@ -184,14 +186,15 @@ func (n *lane) completed(seq uint32, status ibv.Status) {
 	}
 	if status != ibv.Success && !status.Refused() {
 		n.ready = false // What follows must not pass for having run.
-		l.failWith("a remote access", status)
+		l.failWith("a remote access", c)
 		return
 	}
 	if status == ibv.Success {
 		ahead++
+		l.heard = true
 	}
 	for range ahead {
-		switch s := n.pop(); {
+		switch s := n.ring.pop(); {
 		case s.move == nil:
 			n.landed.each(l.finish)
 		case !s.last:
@@ -202,32 +205,28 @@ func (n *lane) completed(seq uint32, status ibv.Status) {
 		}
 	}
 	if status != ibv.Success {
-		n.refused(status)
-	} else if n.waiting.first != nil || n.wantFence {
+		n.refused(c)
+		return
+	}
+	if n.ring.len() == 0 {
+		n.reads = 0
+	}
+	if n.waiting.first != nil || n.wantFence {
 		p.mark(l)
 	}
 }
 
-func (n *lane) pop() slot {
-	n.link.lease.CQ().expected--
-	return n.ring.pop()
-}
-
 // refused handles the refusal of the oldest request. The engine repeats its
 // transfer in software, and so learns the exact reason from the target.
-func (n *lane) refused(status ibv.Status) {
+func (n *lane) refused(c *ibv.Completion) {
 	l, p := n.link, n.link.port
-	s := n.pop()
+	s := n.ring.pop()
 	n.dismantle(s)
-	if s.move == nil {
-		l.failWith("a read of the peer's beacon", status)
+	if s.move == nil || s.move.revokes() {
+		l.failWith("an access to the peer's board", c)
 		return
 	}
-	if s.move.revokes() {
-		l.failWith("an access to the peer's board", status)
-		return
-	}
-	l.heard, n.wantFence = true, n.landed.first != nil
+	l.heard, n.broken, n.wantFence = true, true, n.landed.first != nil
 	p.counts.repairs++
 	p.mark(l)
 
@@ -248,19 +247,15 @@ func (n *lane) refused(status ibv.Status) {
 // dismantle destroys the queue pair, and puts the unfinished moves back in
 // line, in order. Oldest is a slot that has left the ring already, if any.
 func (n *lane) dismantle(oldest slot) {
-	p := n.link.port
-	if n.qp != nil {
-		delete(p.byQP, n.qp.Number)
-		p.note(n.qp.Destroy())
-	}
-	n.qp, n.ready = nil, false
+	n.link.destroyQP(&n.qp)
+	n.ready, n.reads = false, 0
 	unposted := n.waiting
 	n.waiting = moveList{}
 	again := func(m *move) {
 		m.rewind()
 		n.waiting.push(m)
 	}
-	for s := oldest; ; s = n.pop() {
+	for s := oldest; ; s = n.ring.pop() {
 		if s.last {
 			again(s.move)
 		}

@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"strings"
-	"time"
+	"syscall"
 
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
@@ -15,24 +15,23 @@ import (
 	"github.com/weft-fabric/weft/util/engine"
 )
 
-// quiesceLimit is the wait for a device that does not say when a halted queue
-// pair has taken its last receive.
-const quiesceLimit = 200 * time.Millisecond
-
-// A link is a connection to one peer. Its stream runs over one queue pair, which
-// allows no remote access. That goes over a lane in each direction.
+// A link is a connection to one peer. Its stream runs over one queue pair, on which
+// an access that is refused would end it. So those go over a lane in each direction.
 type link struct {
-	port   *port
-	conn   *engine.Conn // nil while half open
-	serial uint32
-	lease  *cqpool.Lease[*queue]
-	timer  *engine.Timer // for the dial, and later the burial
+	port      *port
+	conn      *engine.Conn // nil while half open
+	serial    uint32
+	lease     *cqpool.Lease[*queue]
+	laneLease *cqpool.Lease[*queue] // nil until it has a lane or a target
+	timer     *engine.Timer         // for the dial, and later the flush
+	peer      wire.Hello
 
 	id, knocker   ibv.ID
 	local, remote netip.AddrPort
-	path          *ibv.Path // nil until qp is connected
+	path          *ibv.Path // nil until qp is connected, and on iWARP
 	qp            *ibv.QP
 	rebuffs       int
+	requested     bool // the dial has found its route, and waits for an answer
 
 	dialed, halfOpen bool
 	announced        bool  // the engine knows it as up
@@ -41,12 +40,12 @@ type link struct {
 	err              error // why it must go down
 	ended            bool  // it is down or closed: no upcall follows
 	closed           bool
-	quiesced         bool // qp will take no more receive buffers
-	boards           bool // the peer knows of them
+	garbled          bool // a send was malformed, so those after it mean nothing
 	marked           bool // it is in port.dirty
 	heard            bool // since the last tick
 	silence          int  // in ticks
 
+	inbox  inbox
 	stream stream
 	lane   lane
 	target target
@@ -58,18 +57,22 @@ func (p *port) newLink() (*link, error) {
 	if p.broken != nil {
 		return nil, p.broken
 	}
-	lease, err := p.pool.Get(p.request(p.sizes.sends + p.sizes.accesses))
+	entries := p.sizes.messageEntries()
+	if p.cfg.OwnCQ {
+		entries += p.sizes.laneEntries()
+	}
+	lease, err := p.pool.Get(p.request(entries))
 	if err != nil {
-		return nil, explainShortage(err)
+		return nil, err
 	}
 	p.serial = p.serial%maxSerial + 1
-	l := &link{port: p, serial: p.serial, lease: lease, quiesced: true}
-	if err := l.createQP(); err != nil {
+	l := &link{port: p, serial: p.serial, lease: lease}
+	if l.qp, err = l.createQP(lease, p.sizes.messageQP()); err != nil {
 		p.note(p.pool.Put(lease))
 		return nil, err
 	}
 	l.timer = p.host.NewTimer(l.onTimer)
-	l.stream.ring = newRing[send](p.sizes.sends)
+	l.stream.ring, l.inbox.ring = newRing[send](p.sizes.sends), newRing[*chunk](p.sizes.credits)
 	l.lane.link = l
 	if len(p.links) == 0 {
 		p.ticker.Reset(p.tickPeriod())
@@ -78,22 +81,34 @@ func (p *port) newLink() (*link, error) {
 	return l, nil
 }
 
-func (l *link) createQP() error {
-	p := l.port
-	qp, err := p.memory.ctx.CreateQP(ibv.QPConfig{
-		Sends: l.lease.CQ().cq, Receives: p.lease.CQ().cq, SRQ: p.srq, Depth: p.sizes.sends, Inline: maxInline,
-	})
-	if err != nil {
-		return explainShortage(err)
+func (l *link) createQP(lease *cqpool.Lease[*queue], cfg ibv.QPConfig) (*ibv.QP, error) {
+	cfg.CQ = lease.CQ().cq
+	qp, err := withRoom(func() (*ibv.QP, error) { return l.port.memory.ctx.CreateQP(cfg) })
+	if err == nil {
+		l.port.byQP[qp.Number] = l
 	}
-	l.qp, p.byQP[qp.Number] = qp, l
-	return nil
+	return qp, err
 }
 
-func (l *link) connect(path *ibv.Path, pairing ibv.Pairing, theirs wire.Hello) error {
-	// A send of one packet can never leave a shared receive buffer half used.
-	l.stream.chunk = min(l.port.sizes.chunk, int(theirs.Buffer), path.MTU)
-	l.path, l.quiesced, l.boards = path, false, theirs.Boards
+func (l *link) destroyQP(qp **ibv.QP) {
+	if *qp != nil {
+		delete(l.port.byQP, (*qp).Number)
+		l.port.note((*qp).Destroy())
+		*qp = nil
+	}
+}
+
+// greet takes the peer's hello.
+func (l *link) greet(theirs wire.Hello) {
+	l.peer, l.stream.large = theirs, min(l.port.sizes.chunk, int(theirs.Buffer))
+	l.stream.credits = credits{count: wire.FirstCredits}
+	l.stream.mayProbe = l.port.adapter.IWARP // whose queue pairs allow reads from the start
+}
+
+// connect is for InfiniBand and RoCE. On iWARP the kernel does it.
+func (l *link) connect(path *ibv.Path, pairing ibv.Pairing) error {
+	path.SetClass(l.port.cfg.TrafficClass, l.port.cfg.ServiceLevel)
+	l.path, pairing.ReadsIn, pairing.ReadsOut = path, 1, 1
 	return l.pair(l.qp, pairing)
 }
 
@@ -136,22 +151,29 @@ func (l *link) leaveHalfOpen() {
 
 // Admit implements [engine.Admitter].
 func (l *link) Admit() error {
+	p := l.port
 	l.admitted = true
-	l.lane.ring = newRing[slot](l.port.sizes.accesses)
-	if l.boards {
-		if err := l.board.open(l.port.memory); err != nil {
-			l.port.cannotRegister(err) // The peer then makes no offers.
+	if !p.adapter.IWARP {
+		if err := l.qp.Allow(ibv.RemoteRead); err != nil {
+			return err
 		}
+		l.stream.flags |= wire.Open
 	}
-	if err := l.serve(); err != nil {
+	// The first links need not ask for large buffers. Half are kept for those that do.
+	l.wantLarge(2*p.incoming.room() > p.incoming.limit)
+	if err := l.refill(); err != nil {
 		return err
 	}
-	return l.lane.open()
+	if p.cfg.Preconnect && !p.adapter.IWARP {
+		l.lane.want()
+	}
+	l.serve()
+	return nil
 }
 
 func (l *link) onTimer() {
-	if l.closed {
-		l.quiesced = true
+	if l.stream.probe.halted {
+		l.stream.probe.flushed = true
 		l.port.mark(l)
 	} else if l.err == nil {
 		if err := l.dialAgain(); err != nil {
@@ -170,25 +192,33 @@ func (l *link) fail(err error) {
 }
 
 // failWith is fail for a completion.
-func (l *link) failWith(what string, status ibv.Status) {
-	if status == ibv.NoAnswer {
+func (l *link) failWith(what string, c *ibv.Completion) {
+	switch {
+	case l.err != nil:
+	case c.Status() == ibv.NoAnswer:
 		l.fail(l.silenceError())
-	} else if l.err == nil {
-		l.fail(fmt.Errorf("%s failed: %v%s", what, status, l.port.portTrouble()))
+	case c.Status() == ibv.Flushed && l.port.adapter.IWARP: // It comes before the connection manager's event.
+		l.fail(errHungUp)
+	default:
+		l.fail(fmt.Errorf("%s failed: %s%s", what, c.Failure(), l.port.portTrouble()))
 	}
 }
+
+var errHungUp = fmt.Errorf("%w: it closed the link, or its process ended", syscall.ECONNRESET)
 
 // settle does what had to wait until no batch of completions was in hand.
 func (l *link) settle() {
 	switch {
 	case l.closed:
-		if l.quiesced && l.qp != nil {
+		if l.lease != nil && l.qp == nil {
 			l.drain()
 			l.bury()
 		}
 	case l.ended:
 	case l.err != nil:
-		l.drain()
+		if l.drain(); l.awaitsFlush() {
+			return
+		}
 		l.ended = true
 		if l.conn == nil {
 			l.Close()
@@ -196,19 +226,25 @@ func (l *link) settle() {
 			l.conn.Down(l.err)
 		}
 	case l.established:
-		l.lane.advance()
-		if l.stream.blocked && l.stream.ring.room() > 0 {
-			l.stream.blocked = false
-			l.conn.Writable()
+		if l.inbox.refillDue() || l.inbox.wants && l.inbox.large == 0 {
+			if err := l.refill(); err != nil {
+				l.fail(err)
+			}
 		}
+		if l.target.question != nil && l.admitted {
+			l.drain()
+			l.serve()
+		}
+		l.lane.advance()
+		l.advanceStream()
 	}
 }
 
 // drain handles every completion that the device has made for l so far.
 func (l *link) drain() {
-	l.port.reap(l.port.lease.CQ(), true)
-	if q := l.lease.CQ(); q != l.port.lease.CQ() {
-		l.port.reap(q, true)
+	l.port.reap(l.lease.CQ(), true)
+	if l.laneLease != nil && l.laneLease.CQ() != l.lease.CQ() {
+		l.port.reap(l.laneLease.CQ(), true)
 	}
 }
 
@@ -216,35 +252,44 @@ func (l *link) Close() {
 	if l.closed {
 		return
 	}
-	p := l.port
 	l.closed, l.ended = true, true
+	l.sayFarewell()
+	l.timer.Stop()
 	l.leaveHalfOpen()
-	p.dropID(&l.id)
-	p.dropID(&l.knocker)
-	// The queue pairs go first: until then the device may touch the buffers.
-	p.note(l.target.qp.Destroy())
-	l.lane.close()
-	l.offers.close(p.memory)
-	p.note(l.board.close(p.memory))
-	// Destroying qp now would lose the shared buffers whose completions are unread.
-	if l.quiesced || l.qp.Halt() != nil {
-		l.quiesced = true
-		l.timer.Stop()
-		p.alert(l)
-	} else {
-		l.timer.Reset(quiesceLimit)
+	// The kernel would make the caller wait for the end of an iWARP request.
+	if !l.requested || !l.port.adapter.IWARP {
+		l.free()
 	}
 }
 
-// bury frees what a closed link has kept.
+// free may be called again.
+func (l *link) free() {
+	p := l.port
+	p.dropID(&l.id)
+	p.dropID(&l.knocker)
+	// The queue pairs go first: until then the device may touch the buffers.
+	l.destroyQP(&l.qp)
+	l.closeTarget()
+	l.lane.close()
+	l.closeOffers()
+	p.note(l.board.close(p.memory))
+	l.closeInbox()
+	for l.stream.ring.len() > 0 {
+		l.popSend()
+	}
+	p.alert(l)
+}
+
+// bury frees a closed link's room in the CQs, which its last completions have had till now.
 func (l *link) bury() {
 	p := l.port
-	l.timer.Stop()
-	delete(p.byQP, l.qp.Number)
-	p.note(l.qp.Destroy())
-	l.qp = nil
-	l.retire(l.stream.ring.len())
+	if l.laneLease != nil {
+		if p.lanes--; l.laneLease != l.lease {
+			p.note(p.pool.Put(l.laneLease))
+		}
+	}
 	p.note(p.pool.Put(l.lease))
+	l.lease, l.laneLease = nil, nil
 	delete(p.links, l)
 }
 
@@ -255,5 +300,7 @@ func (l *link) String() string {
 	}
 	kind, _ := os.ReadFile(fmt.Sprintf("/sys/class/infiniband/%s/ports/%d/gid_attrs/types/%d", device, l.path.Port, l.path.GIDIndex))
 	about := strings.TrimSuffix(fmt.Sprintf("index %d, %s", l.path.GIDIndex, strings.TrimSpace(string(kind))), ", ")
-	return fmt.Sprintf("%s port %d, GID %v (%s), MTU %d, %v to %v", device, l.path.Port, l.path.GID, about, l.path.MTU, l.local, l.remote)
+	class, level := l.path.Class()
+	return fmt.Sprintf("%s port %d, GID %v (%s), MTU %d, traffic class %d, service level %d, %v to %v",
+		device, l.path.Port, l.path.GID, about, l.path.MTU, class, level, l.local, l.remote)
 }

@@ -89,7 +89,7 @@ func TestStoppedPeerIsOnlySlow(t *testing.T) {
 	for _, when := range []string{"dialed", "connected"} {
 		t.Run(when, func(t *testing.T) {
 			s := impatient
-			s.ReceiveBuffers, s.endpoint.Depth = 4, 4 // so that its shared receive queue runs dry
+			s.ReceiveBuffers, s.endpoint.Depth = 4, 4 // so that the credits run out
 			a, child := echo(t, s)
 			const count, size = 20, 10_000
 			if when == "connected" {
@@ -214,12 +214,12 @@ func TestNoAccessBeforeAdmission(t *testing.T) {
 }
 
 func TestMalformedControlCostsOneLink(t *testing.T) {
-	for name, data := range map[string][]byte{"short": {1, 2, 3}, "unasked": wire.Control{Answer: true, Reads: 1}.Append(nil)} {
+	for name, data := range map[string][]byte{"short": {1, 2, 3}, "unasked": wire.Control{Step: wire.Answer, Reads: 1}.Append(nil)} {
 		t.Run(name, func(t *testing.T) {
 			a, b := introduce(setup{}.node(t), setup{manual: true}.node(t))
 			connect(a, b)
 			require.NoError(t, a.Recv(nil, fabric.RecvOp{From: a.peer}))
-			require.Equal(t, len(data), b.onlyLink().transmit(ibv.SendMarked, [][]byte{data}, len(data)))
+			require.Equal(t, len(data), b.onlyLink().transmit(wire.IsControl, [][]byte{data}, len(data)))
 			require.ErrorIs(t, a.next().Err, fabric.ErrProtocol)
 			c := setup{}.node(t)
 			a.peer = a.insert(c.Name())
@@ -244,9 +244,11 @@ func TestLinksComeAndGo(t *testing.T) {
 		b.next()
 		require.NoError(t, b.Disconnect(b.peer))
 	}
-	// Only the receive queue's lease stays.
+	// Only the port's own lease stays.
 	vector := fmt.Sprintf("vector.%d.leases", a.port.lease.Vector())
-	require.Eventually(t, func() bool { return a.stat(vector) == 1 && a.stat("send_buffers_in_use") == 0 }, hangLimit, time.Millisecond)
+	require.Eventually(t, func() bool {
+		return a.stat(vector) == 1 && a.stat("send_buffers_in_use")+a.stat("receive_buffers") == 0
+	}, hangLimit, time.Millisecond)
 }
 
 func TestCompletionVectors(t *testing.T) {
@@ -276,7 +278,7 @@ func TestCompletionVectors(t *testing.T) {
 			carry(a, b, pattern(large, 1), make([]byte, large))
 			require.Len(t, used(a), c.each)
 			if require.Len(t, used(a, b), c.both); c.both == 1 {
-				require.Equal(t, 2, leases(a, 1))
+				require.Equal(t, map[bool]int{false: 3, true: 2}[c.OwnCQ], leases(a, 1))
 			}
 			require.Equal(t, c.OwnCQ, a.stat("cqs") == 2)
 			require.Positive(t, b.stat("notifications"))
@@ -286,7 +288,7 @@ func TestCompletionVectors(t *testing.T) {
 	require.ErrorContains(t, err, "vector 1048576")
 }
 
-// More peers than one CQ has room for share one receive queue.
+// More peers than the first CQ has room for.
 func TestManyPeers(t *testing.T) {
 	hub := setup{}.node(t)
 	const peers = 24
@@ -297,13 +299,13 @@ func TestManyPeers(t *testing.T) {
 	}
 	require.Equal(t, peers, hub.Stats().Links)
 	require.Equal(t, 2, hub.stat("cqs"))
-	require.Equal(t, slabChunks, hub.stat("send_buffers"))
+	require.Equal(t, slabBytes/maxChunk, hub.stat("send_buffers"))
 }
 
 func TestSizesFitTheDevice(t *testing.T) {
-	small := &ibv.Device{MaxSends: 5, MaxReceives: 7, MaxCQ: 100, Ports: []ibv.Port{{MaxTransfer: 5000}}}
-	require.Equal(t, sizes{chunk: maxChunk, transfer: 5000, receives: 7, sends: 5, accesses: 5},
-		sizesFor(small, fabric.EndpointConfig{Depth: 256, Window: 1 << 20}, Config{}))
+	small := &ibv.Device{MaxRequests: 11, MaxCQ: 100, Ports: []ibv.Port{{MaxTransfer: 5000}}}
+	require.Equal(t, sizes{chunk: maxChunk, transfer: 5000, credits: 10, sends: 10, accesses: 10, receiveBuffers: 63, sendBuffers: 31, lanes: 8},
+		sizesFor(small, fabric.EndpointConfig{Depth: 256, Window: 1 << 20}, Config{}, 8<<20))
 
 	a, b := setup{endpoint: fabric.EndpointConfig{Depth: 1 << 20}}.node(t), setup{}.node(t)
 	introduce(a, b)

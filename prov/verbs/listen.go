@@ -66,7 +66,7 @@ func (p *port) listenOn(ips []netip.Addr, number uint16) (failure error) {
 			return err
 		}
 		at := netip.AddrPortFrom(ip, number)
-		if err = id.Bind(at); err == nil {
+		if err = errors.Join(p.classify(id), id.Bind(at)); err == nil {
 			err = id.Listen(backlog)
 		}
 		if err == nil {
@@ -106,7 +106,11 @@ func (p *port) portTrouble() (text string) {
 }
 
 func (p *port) hello(refusal wire.Refusal) []byte {
-	return wire.Hello{Version: wire.Version, Refusal: refusal, Buffer: uint16(p.sizes.chunk), Boards: true}.Bytes()
+	h := wire.Hello{Version: wire.Version, Refusal: refusal, Buffer: uint16(p.sizes.chunk)}
+	if m := p.memory; refusal == 0 {
+		h.Scopes, h.Beacon, h.BeaconKey = [2]uint32{p.scope, m.scope}, m.beacon.Addr, m.beacon.RKey
+	}
+	return h.Bytes()
 }
 
 // accept answers a request. The engine hears of the link once it is established.
@@ -125,11 +129,18 @@ func (p *port) accept(e ibv.CMEvent) {
 		return
 	}
 	if p.halfOpen >= maxHalfOpen {
-		e.ID.Reject(nil) // as for a full backlog, so the peer dials again
+		e.ID.Reject(p.hello(wire.Busy))
 		return
 	}
-	path, pairing, err := e.ID.Settled()
-	if err == nil && p.localOnly && path.GID != path.RemoteGID {
+	var path *ibv.Path
+	var pairing ibv.Pairing
+	var err error
+	local := e.ID.Local().Addr() == e.ID.Remote().Addr()
+	if !p.adapter.IWARP { // Elsewhere the addresses are only the peer's word.
+		path, pairing, err = e.ID.Settled()
+		local = err == nil && path.GID == path.RemoteGID
+	}
+	if err == nil && p.localOnly && !local {
 		refuse(wire.LocalOnly, errors.New("the endpoint listens on loopback"))
 		return
 	}
@@ -142,7 +153,11 @@ func (p *port) accept(e ibv.CMEvent) {
 		return
 	}
 	l.local, l.remote = e.ID.Local(), e.ID.Remote()
-	if err = l.connect(path, pairing, hello); err == nil {
+	l.greet(hello)
+	if err = l.openInbox(e.ID); err == nil && path != nil {
+		err = l.connect(path, pairing)
+	}
+	if err == nil {
 		err = e.ID.Accept(l.qp.Number, p.hello(0))
 	}
 	if err != nil {

@@ -53,10 +53,10 @@ func (l *link) checkPulse() {
 		return
 	}
 	l.port.counts.probes++
-	if l.lane.ready {
-		l.lane.probe()
-	} else {
+	if !l.established || !l.stream.mayProbe {
 		l.knock()
+	} else if err := l.postProbe(); err != nil {
+		l.fail(err)
 	}
 }
 
@@ -68,7 +68,13 @@ func (l *link) silenceError() error {
 // knock asks the peer's kernel for the datagram service on port 0. There can be
 // none, so the kernel says no by itself, and that shows that it is there.
 func (l *link) knock() {
-	if l.knocker == (ibv.ID{}) {
+	if l.port.adapter.IWARP {
+		// It has no datagrams. But siw makes its TCP connection within the request.
+		if l.requested && l.port.pace.software {
+			l.heard = true
+			l.announce()
+		}
+	} else if l.knocker == (ibv.ID{}) {
 		// A knock that cannot be made is one that gets no answer.
 		l.knocker, _ = l.startID(true, netip.AddrPortFrom(l.remote.Addr(), 0), l.onKnockEvent)
 	}

@@ -3,99 +3,155 @@
 package verbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
+	"sync"
 	"sync/atomic"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
-	"github.com/weft-fabric/weft/util/engine"
-	"github.com/weft-fabric/weft/util/monitor"
 	"github.com/weft-fabric/weft/util/mrcache"
 )
 
 type entry = mrcache.Entry[ibv.MR]
 
-// A memory is an endpoint's open device and its registration cache. It is safe
-// for concurrent use.
+// ours marks the registration of the provider's own buffers, which get no window.
+const ours mrcache.Access = 1 << 16
+
+// A memory is a domain's open adapter, with its protection domain and its registration
+// cache. No cached registration has a remote right. It is safe for concurrent use.
 type memory struct {
-	ctx   *ibv.Context
-	cache *mrcache.Cache[ibv.MR]
-	log   *slog.Logger
+	adapter *adapter
+	ctx     *ibv.Context
+	cache   *mrcache.Cache[ibv.MR]
+	log     *slog.Logger
+	relaxed bool
+	scope   uint32 // in the keys of the domain's regions
+
+	page   mapping
+	sink   chunk // where reads of peers' beacons land
+	signal entry
+	beacon wire.Span // a byte that admitted peers can always read
+
+	regions   regionIndex
+	copyLimit func() int
+	health    health
 
 	missed, warned atomic.Bool
-	spare          *registration // of a local region that has closed; guarded by the engine's lock
 }
 
-func openMemory(device string, host *engine.Host, watch monitor.Monitor) (*memory, error) {
-	ctx, err := ibv.Open(device)
+func openMemory(d *device, a *adapter) (*memory, error) {
+	ctx, err := withRoom(func() (*ibv.Context, error) { return ibv.Open(a.Device) })
 	if err != nil {
-		return nil, explainShortage(err)
+		return nil, err
 	}
-	m := &memory{ctx: ctx, log: host.Log}
-	cfg := mrcache.Config[ibv.MR]{Register: m.register, Deregister: ibv.MR.Deregister, Monitor: watch, MaxBytes: int64(host.Domain.CacheBytes)}
-	if n := host.Domain.CacheEntries; n != 0 {
+	m := &memory{adapter: a, ctx: ctx, log: d.domain.Logger.With("transport", name), relaxed: !d.cfg.StrictOrdering, scope: rand.Uint32()}
+	m.copyLimit = sync.OnceValue(func() int {
+		if d.cfg.CopyLimit > 0 {
+			return d.cfg.CopyLimit
+		}
+		return m.measureCopyLimit()
+	})
+	cfg := mrcache.Config[ibv.MR]{
+		Register: m.register, Deregister: ibv.MR.Deregister, Monitor: d.monitor,
+		MaxBytes: int64(cmp.Or(d.domain.CacheBytes, min(lockLimit()/2, mrcache.DefaultMaxBytes))),
+	}
+	if n := d.domain.CacheEntries; n != 0 {
 		cfg.MaxEntries = new(max(n, 0))
 	}
 	if m.cache, err = mrcache.New(cfg); err != nil {
 		return nil, errors.Join(err, ctx.Close())
 	}
+	memories.Store(m, nil)
+	if err := m.openBeacon(); err != nil {
+		return nil, errors.Join(err, m.close())
+	}
 	return m, nil
 }
 
-func (m *memory) close() error { return errors.Join(m.cache.Close(), m.ctx.Close()) }
+func (m *memory) openBeacon() (err error) {
+	// An iWARP device places what it has read as if the peer had written it.
+	if m.page, err = m.allocate(1, ours|mrcache.LocalWrite|when(m.adapter.IWARP, mrcache.RemoteWrite)); err != nil {
+		return err
+	}
+	m.sink = m.page.chunk()
+	if m.signal, err = m.exact(m.page.buf, mrcache.RemoteRead); err == nil {
+		m.beacon = spanOf(m.signal, m.page.buf)
+	}
+	return err
+}
+
+func (m *memory) close() error {
+	memories.Delete(m)
+	m.drop([]entry{m.signal})
+	return errors.Join(m.page.free(m), m.cache.Close(), m.ctx.Close())
+}
 
 func (m *memory) register(buf []byte, access mrcache.Access) (ibv.MR, error) {
+	// What a peer writes has no completion here, so it must stay in order.
+	local := access&^(ours|mrcache.LocalWrite) == 0
+	m.missed.Store(true)
 	rights := when(access&mrcache.LocalWrite != 0, ibv.LocalWrite) |
 		when(access&mrcache.RemoteRead != 0, ibv.RemoteRead) |
 		when(access&mrcache.RemoteWrite != 0, ibv.RemoteWrite|ibv.LocalWrite) |
-		when(access&mrcache.RemoteAtomic != 0, ibv.RemoteAtomic|ibv.LocalWrite)
-	m.missed.Store(true)
-	mr, err := m.ctx.Register(buf, rights)
-	return mr, explainShortage(err)
+		when(access&mrcache.RemoteAtomic != 0, ibv.RemoteAtomic|ibv.LocalWrite) |
+		when(local && m.relaxed, ibv.Relaxed)
+	mr, err := m.ctx.Register(buf, rights|when(local && access&ours == 0 && m.adapter.Windows, ibv.Bind))
+	if access == 0 && errors.Is(err, unix.EFAULT) { // It may be read-only.
+		return m.ctx.Register(buf, rights)
+	}
+	return mr, err
 }
 
-func when[T ibv.Access | mrcache.Access](condition bool, right T) T {
+func when[T ibv.Access | mrcache.Access | wire.Flags](condition bool, bits T) T {
 	if condition {
-		return right
+		return bits
 	}
 	return 0
 }
 
-// explainShortage adds the usual cause to an error that says only "no memory".
-func explainShortage(err error) error {
-	var limit unix.Rlimit
-	if !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) ||
-		unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {
-		return err
-	}
-	return fmt.Errorf("%w: the locked-memory limit (RLIMIT_MEMLOCK) is %d bytes (%d KiB); raise it with ulimit -l", err, limit.Cur, limit.Cur>>10)
+// exact registers buf outside the cache, so that dropping the entry revokes its key.
+func (m *memory) exact(buf []byte, access mrcache.Access) (entry, error) {
+	return withRoom(func() (entry, error) { return m.cache.Register(buf, access) })
 }
 
-// search is the cache's Search, and logs the first buffer that it cannot keep.
-func (m *memory) search(buf []byte, access mrcache.Access) (entry, error) {
-	e, err := m.cache.Search(buf, access)
+// find returns a registration that there is already, for the device to read or also to write.
+func (m *memory) find(buf []byte, write bool) (entry, bool) {
+	for {
+		if e, ok := m.cache.Find(buf, mrcache.LocalWrite); ok {
+			return e, true
+		}
+		if !write {
+			if e, ok := m.cache.Find(buf, 0); ok {
+				return e, true
+			}
+		}
+		if !m.regions.lend(buf) {
+			return entry{}, false
+		}
+	}
+}
+
+// search is the cache's Search. It asks for no right that read-only memory lacks, unless it must.
+func (m *memory) search(buf []byte, write bool) (entry, error) {
+	e, err := withRoom(func() (entry, error) { return m.cache.Search(buf, when(write, mrcache.LocalWrite)) })
+	m.warnIfUnwatched()
+	return e, err
+}
+
+// warnIfUnwatched logs the first buffer that the cache cannot keep.
+func (m *memory) warnIfUnwatched() {
 	if m.missed.Load() {
 		m.missed.Store(false)
 		if why := m.cache.WhyUnwatched(); why != nil && !m.warned.Swap(true) {
 			m.log.Warn("foreign memory that cannot be watched is not cached, and is registered for each use", "reason", why)
 		}
 	}
-	return e, err
-}
-
-// source registers a buffer that the device only reads. It prefers what a local
-// region or a receive has left, but asks for no right that read-only memory lacks.
-func (m *memory) source(buf []byte) (entry, error) {
-	if e, ok := m.cache.Find(buf, mrcache.LocalWrite); ok {
-		return e, nil
-	}
-	return m.search(buf, 0)
 }
 
 // drop ends the use of entries, and returns the slice emptied.
@@ -107,54 +163,37 @@ func (m *memory) drop(entries []entry) []entry {
 	return entries[:0]
 }
 
-type registration struct {
-	memory *memory
-	entry  entry
-	key    []byte
-}
-
-// Register implements [engine.Registrar].
-func (p *port) Register(buf []byte, access fabric.Access) (engine.Registration, error) {
-	m := p.memory
-	if access == 0 {
-		return m.hold(buf)
-	}
-	e, err := m.cache.Register(buf, when(access&fabric.RemoteRead != 0, mrcache.RemoteRead)|
-		when(access&fabric.RemoteWrite != 0, mrcache.RemoteWrite)|
-		when(access&fabric.RemoteDeviceAtomic != 0, mrcache.RemoteAtomic))
-	if err != nil {
-		return nil, err
-	}
-	key := wire.Key{Count: 1, Spans: [wire.MaxSpans]wire.Span{spanOf(e, buf)}}
-	return &registration{memory: m, entry: e, key: key.Append(make([]byte, 0, engine.MaxKey))}, nil
-}
-
-// hold keeps a buffer in the cache, for a local region.
-func (m *memory) hold(buf []byte) (engine.Registration, error) {
-	e, err := m.search(buf, mrcache.LocalWrite)
-	if err != nil && errors.Is(err, syscall.EFAULT) {
-		e, err = m.search(buf, 0) // It may be read-only.
-	}
-	if err != nil {
-		return nil, err
-	}
-	r := m.spare
-	if r == nil {
-		r = &registration{memory: m}
-	}
-	m.spare, r.entry = nil, e
-	return r, nil
-}
-
 func spanOf(e entry, buf []byte) wire.Span {
 	return wire.Span{Addr: e.Handle().Addr(buf), Len: uint64(len(buf)), RKey: e.Handle().RKey}
 }
 
-func (r *registration) Key() []byte { return r.key }
+// A mapping is registered memory outside the Go heap. The zero value is none.
+type mapping struct {
+	buf   []byte
+	entry entry
+}
 
-func (r *registration) Close() error {
-	if r.key == nil {
-		r.memory.spare = r
+func (m *memory) allocate(size int, access mrcache.Access) (mapping, error) {
+	buf, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return mapping{}, fmt.Errorf("map %d bytes: %w", size, err)
 	}
-	return r.memory.cache.Delete(r.entry)
+	e, err := m.exact(buf, access)
+	if err != nil {
+		return mapping{}, errors.Join(err, unix.Munmap(buf))
+	}
+	return mapping{buf, e}, nil
+}
+
+func (g *mapping) chunk() chunk {
+	return chunk{buf: g.buf, addr: g.entry.Handle().Addr(g.buf), lkey: g.entry.Handle().LKey}
+}
+
+func (g *mapping) free(m *memory) error {
+	if g.buf == nil {
+		return nil
+	}
+	err := errors.Join(m.cache.Delete(g.entry), unix.Munmap(g.buf))
+	*g = mapping{}
+	return err
 }

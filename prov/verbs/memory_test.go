@@ -234,7 +234,7 @@ func TestLockedMemoryTooLowToOpen(t *testing.T) {
 		limitLockedMemory(t, 64<<10)
 		_, err := setup{}.try(t)
 		require.ErrorIs(t, err, syscall.ENOMEM)
-		require.Regexp(t, `register \d{7} bytes.*locked-memory limit.* 65536 bytes.*ulimit -l`, err.Error())
+		require.Regexp(t, `register \d{6} bytes.*locked-memory limit.* 65536 bytes.*ulimit -l`, err.Error())
 	})
 }
 

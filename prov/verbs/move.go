@@ -4,11 +4,12 @@ package verbs
 
 import (
 	"encoding/binary"
+	"errors"
+	"slices"
 
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/engine"
-	"github.com/weft-fabric/weft/util/mrcache"
 )
 
 // A move is a transfer or a revocation on its way through a lane.
@@ -22,19 +23,20 @@ type move struct {
 	prev, next *move
 
 	// Once prepared, a move has one of these.
-	bounce  *chunk
-	entries []entry // one for each local piece
+	staged  []*chunk // of one size, end to end
+	entries []entry  // one for each local piece
 
-	posted int // bytes
-	at     cursor
+	copying bool // it has been found cheaper than registering
+	posted  int  // bytes
+	at      cursor
 }
 
 func (p *port) spareMove() *move {
 	if p.spareMoves == nil {
 		// A lane's worth at once, so that a deeper burst later allocates nothing.
-		moves, entries := make([]move, p.sizes.accesses), make([]entry, p.sizes.accesses)
+		moves, entries, chunks := make([]move, p.sizes.accesses), make([]entry, p.sizes.accesses), make([]*chunk, p.sizes.accesses)
 		for i := range moves {
-			moves[i].entries = entries[i : i : i+1]
+			moves[i].entries, moves[i].staged = entries[i:i:i+1], chunks[i:i:i+1]
 			moves[i].next, p.spareMoves = p.spareMoves, &moves[i]
 		}
 	}
@@ -43,11 +45,13 @@ func (p *port) spareMove() *move {
 	return m
 }
 
-// newMove returns nil for a transfer that the device would refuse.
-func (p *port) newMove(t *engine.Transfer) *move {
+// newMove returns nil for a transfer that the device would refuse, or for a region of
+// another endpoint, which the target is to refuse.
+func (l *link) newMove(t *engine.Transfer) *move {
+	p := l.port
 	m := p.spareMove()
 	m.t, m.from, m.size = t, t.Offset, t.Len
-	ok := m.key.Parse(t.Key)
+	ok := m.key.Parse(t.Key) && (t.Kind == engine.Pull || slices.Contains(l.peer.Scopes[:], m.key.ID))
 	switch t.Kind {
 	case engine.Pull:
 		m.op, m.from = ibv.Read, 0
@@ -77,39 +81,68 @@ const wordSize = 8
 
 func (m *move) atomic() bool   { return m.op == ibv.FetchAdd || m.op == ibv.CompareSwap }
 func (m *move) revokes() bool  { return m.t == nil }
-func (m *move) prepared() bool { return m.bounce != nil || len(m.entries) > 0 }
+func (m *move) prepared() bool { return len(m.staged) > 0 || len(m.entries) > 0 }
 func (m *move) rewind()        { m.posted, m.at = 0, cursor{} }
 
-// prepare gives m local memory that the device knows. Copying a small transfer
-// is quicker than finding its registration.
-func (p *port) prepare(m *move) error {
-	if m.size <= p.sizes.chunk {
-		if m.bounce = p.bounce.get(); m.bounce != nil {
-			if m.op == ibv.Write {
-				new(cursor).gather(m.bounce.buf[:m.size], m.t.Local)
-			}
-			return nil
-		}
-		if m.atomic() {
-			return p.bounce.shortage
-		}
+var errWait = errors.New("the bounce buffers are in use")
+
+// prepare gives m local memory that the device knows, if it has none yet. With mayWait,
+// a completion is coming that may free bounce buffers.
+func (p *port) prepare(m *move, mayWait bool) (err error) {
+	if m.prepared() {
+		return nil
 	}
-	for _, piece := range m.t.Local {
-		var e entry
-		var err error
-		if m.op == ibv.Write {
-			e, err = p.memory.source(piece)
-		} else {
-			e, err = p.memory.search(piece, mrcache.LocalWrite)
-		}
-		if err != nil {
-			m.entries = p.memory.drop(m.entries)
-			p.cannotRegister(err)
+	write := m.op != ibv.Write
+	if m.size > alwaysCopied && !m.copying {
+		if m.entries, err = p.acquire(m.entries, m.t.Local, m.size, write, true); !errors.Is(err, errCopy) {
 			return err
 		}
-		m.entries = append(m.entries, e)
 	}
-	return nil
+	switch m.copying = true; {
+	case p.stageMove(m):
+		return nil
+	case mayWait:
+		return errWait
+	case m.atomic():
+		return p.small.shortage
+	}
+	m.entries, err = p.acquire(m.entries, m.t.Local, m.size, write, false)
+	return err
+}
+
+// stageMove gives m bounce buffers, with a write's bytes in them.
+func (p *port) stageMove(m *move) bool {
+	from := &p.outgoing
+	if m.size <= smallChunk {
+		from = &p.small
+	}
+	for len(m.staged)*from.size < m.size {
+		c := from.get()
+		if c == nil {
+			m.unstage()
+			return false
+		}
+		m.staged = append(m.staged, c)
+	}
+	if m.op == ibv.Write {
+		m.eachStaged((*cursor).gather)
+	}
+	return true
+}
+
+// eachStaged copies between the bounce buffers and the caller's.
+func (m *move) eachStaged(carry func(*cursor, []byte, [][]byte)) {
+	m.at = cursor{}
+	for i, c := range m.staged {
+		carry(&m.at, c.buf[:min(len(c.buf), m.size-i*len(c.buf))], m.t.Local)
+	}
+}
+
+func (m *move) unstage() {
+	for _, c := range m.staged {
+		c.release()
+	}
+	m.staged = m.staged[:0]
 }
 
 // request returns the next request of m, for at most limit bytes.
@@ -128,8 +161,10 @@ func (m *move) request(limit int) ibv.Request {
 			r.Op = ibv.Write
 		}
 	}
-	if m.bounce != nil {
-		r.Local, r.LKey = m.bounce.addr+uint64(m.posted), m.bounce.lkey
+	if len(m.staged) > 0 {
+		each := len(m.staged[0].buf)
+		c, offset := m.staged[m.posted/each], m.posted%each
+		n, r.Local, r.LKey = min(n, each-offset), c.addr+uint64(offset), c.lkey
 	} else {
 		mr := m.entries[m.at.piece].Handle()
 		local := m.at.next(m.t.Local, n)
@@ -143,8 +178,8 @@ func (m *move) request(limit int) ibv.Request {
 // release frees m, which the device is done with, and returns its transfer.
 func (p *port) release(m *move) *engine.Transfer {
 	t := m.t
-	p.bounce.put(m.bounce)
-	m.t, m.bounce, m.entries = nil, nil, p.memory.drop(m.entries)
+	m.unstage()
+	m.t, m.copying, m.entries = nil, false, p.memory.drop(m.entries)
 	m.rewind()
 	m.next, p.spareMoves = p.spareMoves, m
 	return t
@@ -155,14 +190,14 @@ func (l *link) finish(m *move) {
 	p := l.port
 	switch {
 	case m.revokes():
-		l.revocationEnded(m)
+		l.revocationEnded(m, true)
 		return
 	case m.op == ibv.Read && m.size < m.t.Len, m.t.Kind == engine.Pull && (!m.t.Wanted() || !l.board.take(&m.key)):
 		p.decline(m)
 		return
 	case m.atomic():
 		p.counts.atomics++
-		m.t.Old = binary.NativeEndian.Uint64(m.bounce.buf)
+		m.t.Old = binary.NativeEndian.Uint64(m.staged[0].buf)
 	case m.op == ibv.Write:
 		p.counts.writes++
 	case m.t.Kind == engine.Pull:
@@ -170,11 +205,8 @@ func (l *link) finish(m *move) {
 	default:
 		p.counts.reads++
 	}
-	if m.op == ibv.Read && m.bounce != nil {
-		data := m.bounce.buf[:m.size]
-		for _, piece := range m.t.Local {
-			data = data[copy(piece, data):]
-		}
+	if m.op == ibv.Read {
+		m.eachStaged((*cursor).scatter)
 	}
 	p.release(m).Done()
 }

@@ -4,23 +4,20 @@ package verbs
 
 import (
 	"errors"
-	"fmt"
 
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
-	"github.com/weft-fabric/weft/util/engine"
 )
 
 // A queue is a CQ of the port's pool.
 type queue struct {
-	cq       ibv.CQ
-	size     int
-	armed    bool
-	expected int // requests in the send queues that use it
-	index    int // in port.queues
+	cq    ibv.CQ
+	size  int
+	armed bool
+	index int // in port.queues
 }
 
 func (p *port) createQueue(entries, vector int) (*queue, error) {
-	cq, err := p.memory.ctx.CreateCQ(entries, vector)
+	cq, err := withRoom(func() (ibv.CQ, error) { return p.channel.CreateCQ(entries, vector) })
 	if err != nil {
 		return nil, err
 	}
@@ -42,14 +39,27 @@ func (p *port) destroyQueue(q *queue) error {
 	return q.cq.Destroy()
 }
 
-// The ID of a send request is the serial number of its link, a bit for the lane,
-// and its place in the queue's sequence. That of a receive is its buffer's
-// number, so its serial number is 0.
+// The ID of a request is the serial number of its link, its queue, and its place in that
+// queue's sequence.
 const (
-	laneBit     = 1 << 32
-	serialShift = 33
+	queueShift  = 32
+	serialShift = 35
 	maxSerial   = 1<<(64-serialShift) - 1
 )
+
+type linkQueue uint8
+
+const (
+	ofInbox linkQueue = iota
+	ofStream
+	ofProbe
+	ofLane
+	ofTarget
+)
+
+func (l *link) requestID(q linkQueue, seq uint32) uint64 {
+	return uint64(l.serial)<<serialShift | uint64(q)<<queueShift | uint64(seq)
+}
 
 // After restAfter polls that found nothing, only one in restStride asks the
 // device, so that a quiet port does not slow an endpoint's other transports.
@@ -71,12 +81,10 @@ func (p *port) Poll(thorough bool) bool {
 		p.dispatch(p.held)
 		p.held = 0
 	}
-	receives := p.lease.CQ()
 	for _, q := range p.queues {
-		if q == receives || q.expected > 0 {
-			found = p.reap(q, thorough) || found
-		}
+		found = p.reap(q, thorough) || found
 	}
+	p.checkHealth()
 	if len(p.dirty) > 0 {
 		found = true
 		p.settle()
@@ -117,33 +125,24 @@ func (p *port) dispatch(n int) {
 	for i := range n {
 		c := &p.taken[i]
 		l, id := p.byQP[c.QP()], c.ID()
-		if l != nil && c.Status() == ibv.Success {
-			l.heard = true
+		if l == nil || l.serial != uint32(id>>serialShift) || l.ended {
+			continue
 		}
-		switch serial := uint32(id >> serialShift); {
-		case serial == 0:
-			if l != nil && !l.ended {
-				l.received(c, p.inbox.part(int(id)*p.sizes.chunk, p.sizes.chunk).buf)
+		switch seq := uint32(id); linkQueue(id >> queueShift & (1<<(serialShift-queueShift) - 1)) {
+		case ofInbox:
+			l.received(seq, c)
+		case ofStream:
+			l.sent(seq, c)
+		case ofProbe:
+			l.probed(c)
+		case ofLane:
+			l.lane.completed(seq, c)
+		case ofTarget:
+			if ahead, ok := l.target.ring.before(seq); ok && ahead == 0 {
+				l.windowClosed(c.Status() == ibv.Success)
 			}
-			p.spent = append(p.spent, uint32(id))
-		case l == nil || l.serial != serial || l.ended:
-		case id&laneBit != 0:
-			l.lane.completed(uint32(id), c.Status())
-		default:
-			l.sent(uint32(id), c.Status())
 		}
 	}
-	if len(p.spent) > min(p.sizes.receives/8, ibv.Batch/4) {
-		if err := p.repost(); err != nil {
-			p.fail(err)
-		}
-	}
-}
-
-func (p *port) repost() error {
-	spent := p.spent
-	p.spent = p.spent[:0]
-	return p.srq.Post(p.inbox.addr, p.sizes.chunk, p.inbox.lkey, spent)
 }
 
 // mark has the next poll, or the end of this one, settle l.
@@ -173,8 +172,9 @@ func (p *port) settle() {
 }
 
 func (p *port) Arm() bool {
+	p.checkHealth()
 	for _, q := range p.queues {
-		if p.held > 0 {
+		if p.held > 0 || p.broken != nil {
 			break
 		}
 		if q.armed {
@@ -193,45 +193,15 @@ func (p *port) Arm() bool {
 	return true
 }
 
-func (p *port) watcher(read func()) engine.Watcher {
-	return func(uint32) {
-		p.polling = true
-		read()
-		p.Poll(true)
-		p.polling = false
-	}
-}
-
 func (p *port) readNotifications() {
 	for {
-		cq, ok := p.memory.ctx.NextNotified()
+		cq, ok := p.channel.NextNotified()
 		if !ok {
 			return
 		}
 		p.counts.notifications++
 		for _, q := range p.queues {
-			q.armed = q.armed && q.cq != cq
-		}
-	}
-}
-
-func (p *port) readDeviceEvents() {
-	for {
-		e, ok := p.memory.ctx.NextEvent()
-		if !ok {
-			return
-		}
-		p.host.Log.Debug("device event", "device", p.adapter.Name, "event", e.Text, "qp", e.QP)
-		l := p.byQP[e.QP]
-		switch {
-		case e.Kind == ibv.Fatal:
-			p.fail(errors.New(e.Text))
-		case l == nil || l.qp.Number != e.QP: // A lane learns from its completions.
-		case e.Kind == ibv.QPBroken:
-			l.fail(errors.New(e.Text))
-		case e.Kind == ibv.LastReceive:
-			l.quiesced = true
-			p.mark(l)
+			q.armed = q.armed && !q.cq.Is(cq)
 		}
 	}
 }
@@ -249,17 +219,5 @@ func (p *port) readManager() {
 		} else if handle := p.handlers[e.ID]; handle != nil && e.Step != ibv.AddrChanged && e.Step != ibv.TimewaitOver {
 			handle(e)
 		}
-	}
-}
-
-// fail ends every link, present and future.
-func (p *port) fail(cause error) {
-	if p.broken != nil {
-		return
-	}
-	p.broken = fmt.Errorf("%s has failed: %w", p.adapter.Name, cause)
-	p.host.Log.Error("the device has failed", "error", p.broken)
-	for l := range p.links {
-		l.fail(p.broken)
 	}
 }

@@ -3,9 +3,10 @@
 package verbs
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
+	"math"
+	"math/rand/v2"
 	"net/netip"
 	"slices"
 
@@ -13,47 +14,9 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
-	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/cqpool"
 	"github.com/weft-fabric/weft/util/engine"
-	"github.com/weft-fabric/weft/util/monitor"
-	"github.com/weft-fabric/weft/util/mrcache"
 )
-
-const (
-	maxChunk     = 4096 // the largest MTU
-	maxInline    = 128
-	maxSends     = ibv.Batch
-	maxLaneDepth = 128
-	maxReceives  = 16384
-	maxReads     = 16
-	// defaultTransfer keeps completions coming during a long transfer, which is
-	// how a slow peer is told from a silent one.
-	defaultTransfer = 1 << 20
-)
-
-// sizes are what the endpoint asks for, cut to what the device has.
-type sizes struct {
-	chunk, transfer           int // bytes
-	receives, sends, accesses int // requests
-}
-
-func sizesFor(a *ibv.Device, endpoint fabric.EndpointConfig, cfg Config) sizes {
-	fit := func(limits ...int) int { return max(min(a.MaxCQ/2, slices.Min(limits)), 1) }
-	s := sizes{
-		chunk:    min(max(endpoint.Window/4, wire.MinBuffer), maxChunk) &^ (wire.MinBuffer - 1),
-		transfer: cmp.Or(cfg.MaxTransfer, defaultTransfer),
-		receives: fit(cmp.Or(cfg.ReceiveBuffers, max(endpoint.Depth, maxSends)), maxReceives, a.MaxReceives),
-		sends:    fit(endpoint.Depth, maxSends, a.MaxSends),
-		accesses: fit(endpoint.Depth, maxLaneDepth, a.MaxSends),
-	}
-	for _, p := range a.Ports {
-		if p.MaxTransfer > 0 {
-			s.transfer = min(s.transfer, p.MaxTransfer)
-		}
-	}
-	return s
-}
 
 // A port is one endpoint on one adapter. The engine's lock guards all but memory.
 type port struct {
@@ -62,20 +25,24 @@ type port struct {
 	adapter *adapter
 	sizes   sizes
 	memory  *memory
-	bounce  bounceBuffers
-	broken  error // the device has failed
-	copied  bool  // a buffer could not be registered
+	scope   uint32 // in the keys of the endpoint's regions
+	broken  error  // the device has failed
 
-	pool   *cqpool.Pool[*queue]
-	queues []*queue
-	lease  *cqpool.Lease[*queue] // for the receives
-	srq    ibv.SRQ
-	inbox  chunk    // the receive buffers, end to end
-	spent  []uint32 // those that wait to be posted again
+	// Small chunks serve both ways. Each link may count on a few, so they have no limit.
+	small, outgoing, incoming pool
+	smallOut                  int                                       // the small chunks that sends have
+	stage                     [maxSends*maxInline/smallChunk + 1]*chunk // for inline sends, which the post copies
+	sharing                   sharing
+	copied                    copied
+	toldOfCopy, toldOfLane    bool
+	spareHold                 *localRegion
 
-	stage  chunk     // for inline sends, which the post copies
-	sink   chunk     // where reads of peers' beacons land
-	beacon wire.Span // a byte that admitted peers can always read
+	channel *ibv.Channel
+	events  int // the port's own copy of the device's descriptor, or -1
+	watched []int
+	pool    *cqpool.Pool[*queue]
+	queues  []*queue
+	lease   *cqpool.Lease[*queue] // settles the endpoint's vector
 
 	manager   *ibv.Manager
 	listeners []ibv.ID
@@ -85,7 +52,8 @@ type port struct {
 	halfOpen  int // links that are accepted, and not yet established
 
 	links  map[*link]struct{} // from their making to their burial
-	byQP   map[uint32]*link   // the queue pairs that have completions
+	byQP   map[uint32]*link
+	lanes  int // the links that have a lane or a target
 	serial uint32
 	dirty  []*link // those with work for the end of a poll
 	ticker *engine.Timer
@@ -96,33 +64,46 @@ type port struct {
 	held      int // completions that Arm has taken, for the next Poll
 	taken     [32]ibv.Completion
 	// Two batches, since an upcall may send while accesses are being gathered.
-	sendBatch, accessBatch [ibv.Batch]ibv.Request
-	spareMoves             *move
+	sendBatch    [maxSends]ibv.Request
+	accessBatch  [ibv.Batch]ibv.Request
+	receiveBatch [maxCredits]ibv.Receive
+	spareMoves   *move
 
-	counts struct{ sends, inline, pulls, reads, writes, atomics, requests, declined, revocations, repairs, probes, notifications uint64 }
+	counts counts
 }
 
-func newPort(host *engine.Host, cfg Config, a *adapter) *port {
+type counts struct {
+	sends, inline, signals, stalls, recalls                       uint64
+	pulls, reads, writes, atomics, requests, fenced, windows      uint64
+	declined, copies, revocations, repairs, probes, notifications uint64
+}
+
+func newPort(host *engine.Host, cfg Config, m *memory) *port {
 	p := &port{
-		host: host, cfg: cfg, adapter: a, sizes: sizesFor(&a.Device, host.Endpoint, cfg),
+		host: host, cfg: cfg, adapter: m.adapter, memory: m, scope: rand.Uint32(), events: -1,
+		sizes:    sizesFor(&m.adapter.Device, host.Endpoint, cfg, lockLimit()),
 		handlers: map[ibv.ID]func(ibv.CMEvent){}, links: map[*link]struct{}{}, byQP: map[uint32]*link{},
 	}
-	p.pace.software = isSoftware(a.Name)
-	p.ticker = host.NewTimer(p.tick)
+	p.small = pool{memory: m, size: smallChunk, limit: math.MaxInt}
+	p.outgoing = pool{memory: m, size: p.sizes.chunk, limit: p.sizes.sendBuffers}
+	p.incoming = pool{memory: m, size: p.sizes.chunk, limit: p.sizes.receiveBuffers}
+	p.pace.software = isSoftware(p.adapter.Name)
+	p.ticker, p.sharing.timer = host.NewTimer(p.tick), host.NewTimer(p.recallIdle)
 	return p
 }
 
 // open leaves what it has made for Close, also after an error.
-func (p *port) open(watch monitor.Monitor) (err error) {
-	if p.memory, err = openMemory(p.adapter.Name, p.host, watch); err != nil {
+func (p *port) open() (err error) {
+	if err := p.memory.health.join(p.host); err != nil {
 		return err
 	}
-	p.bounce = bounceBuffers{memory: p.memory, size: p.sizes.chunk}
-	if err := p.openBuffers(); err != nil {
-		return err
+	for i := range p.stage {
+		if p.stage[i] = p.small.get(); p.stage[i] == nil {
+			return p.small.shortage
+		}
 	}
-	if err := p.openReceives(); err != nil {
-		return explainShortage(err)
+	if err := p.openQueues(); err != nil {
+		return err
 	}
 	if p.manager, err = ibv.OpenManager(); err != nil {
 		return err
@@ -130,48 +111,34 @@ func (p *port) open(watch monitor.Monitor) (err error) {
 	if err := p.listen(netip.AddrPortFrom(p.host.Listen.Addr().Unmap(), p.host.Listen.Port())); err != nil {
 		return err
 	}
-	return errors.Join(
-		p.host.Watch(p.memory.ctx.CompletionFD(), unix.EPOLLIN, p.watcher(p.readNotifications)),
-		p.host.Watch(p.memory.ctx.EventFD(), unix.EPOLLIN, p.watcher(p.readDeviceEvents)),
-		p.host.Watch(p.manager.FD(), unix.EPOLLIN, p.watcher(p.readManager)))
+	// Endpoints may share a poller, which has one watcher for each descriptor.
+	if p.events, err = unix.FcntlInt(uintptr(p.memory.ctx.EventFD()), unix.F_DUPFD_CLOEXEC, 0); err != nil {
+		return fmt.Errorf("copy the descriptor of the device's events: %w", err)
+	}
+	return errors.Join(p.watch(p.channel.FD(), p.readNotifications), p.watch(p.events, p.readDeviceEvents), p.watch(p.manager.FD(), p.readManager))
 }
 
-func (p *port) openBuffers() error {
-	const line = 64
-	inbox, stage := p.sizes.receives*p.sizes.chunk, p.sizes.sends*maxInline
-	all, err := p.bounce.allocate(inbox + stage + 2*line)
-	if err != nil {
+func (p *port) openQueues() (err error) {
+	if p.channel, err = p.memory.ctx.OpenChannel(); err != nil {
 		return err
 	}
-	p.inbox, p.stage, p.sink = all.part(0, inbox), all.part(inbox, stage), all.part(inbox+stage, 1)
-	beacon := all.part(inbox+stage+line, 1).buf
-	mr, err := p.bounce.register(beacon, mrcache.RemoteRead)
-	if err != nil {
-		return err
-	}
-	p.beacon = wire.Span{Addr: mr.Addr(beacon), RKey: mr.RKey}
-	return p.bounce.grow()
-}
-
-func (p *port) openReceives() (err error) {
 	// Each endpoint has a pool of its own, since a CQ is polled under one lock.
 	p.pool, err = cqpool.New(cqpool.Config[*queue]{
 		Device: p.adapter.Name, Vectors: p.adapter.Vectors, MaxEntries: p.adapter.MaxCQ,
-		Create: p.createQueue, Destroy: p.destroyQueue, Batch: 1,
+		Create: p.createQueue, Destroy: p.destroyQueue, Batch: 1, CQEntries: firstCQ, Growth: p.cqGrowth(),
 	})
-	if err != nil {
-		return err
+	if err == nil {
+		p.lease, err = p.pool.Get(p.request(1))
 	}
-	if p.lease, err = p.pool.Get(p.request(p.sizes.receives)); err != nil {
-		return err
+	return err
+}
+
+// cqGrowth is less where a large CQ would take too much of the locked memory.
+func (p *port) cqGrowth() int {
+	if lockLimit() < 32<<20 {
+		return cqGrowth / 2
 	}
-	if p.srq, err = p.memory.ctx.CreateSRQ(p.sizes.receives); err != nil {
-		return err
-	}
-	for i := range p.sizes.receives {
-		p.spent = append(p.spent, uint32(i))
-	}
-	return p.repost()
+	return cqGrowth
 }
 
 // request asks for room in a CQ. Links stay on their endpoint's vector: one CPU
@@ -186,23 +153,23 @@ func (p *port) request(entries int) cqpool.Request {
 func (p *port) Addresses() []fabric.Address { return slices.Clone(p.addresses) }
 
 func (p *port) Close() (err error) {
-	if p.memory == nil {
-		return nil
-	}
-	p.ticker.Stop()
+	p.memory.health.leave(p.host)
 	for l := range p.links {
 		l.Close() // The engine has never heard of those that are half open.
+		l.free()
 		l.bury()
 	}
+	p.ticker.Stop()
+	p.sharing.timer.Stop()
+	for _, fd := range p.watched {
+		p.host.Unwatch(fd)
+	}
+	if p.events >= 0 {
+		err = unix.Close(p.events)
+	}
 	if p.manager != nil {
-		p.host.Unwatch(p.manager.FD())
 		p.closeListeners()
 		p.manager.Close()
-	}
-	p.host.Unwatch(p.memory.ctx.CompletionFD())
-	p.host.Unwatch(p.memory.ctx.EventFD())
-	if p.srq != (ibv.SRQ{}) {
-		err = p.srq.Destroy()
 	}
 	if p.lease != nil {
 		err = errors.Join(err, p.pool.Put(p.lease))
@@ -210,7 +177,10 @@ func (p *port) Close() (err error) {
 	if p.pool != nil {
 		err = errors.Join(err, p.pool.Close())
 	}
-	return errors.Join(err, p.bounce.close(), p.memory.close())
+	if p.channel != nil {
+		err = errors.Join(err, p.channel.Close())
+	}
+	return errors.Join(err, p.small.close(), p.outgoing.close(), p.incoming.close())
 }
 
 // note logs a failure to free something, which leaves nothing else to do.
@@ -224,9 +194,12 @@ func (p *port) note(err error) {
 func (p *port) Report(add func(name string, value uint64)) {
 	c, cache, pool := &p.counts, p.memory.cache.Stats(), p.pool.Stats()
 	for name, value := range map[string]uint64{
-		"sends": c.sends, "inline_sends": c.inline, "pulls": c.pulls, "reads": c.reads, "writes": c.writes, "atomics": c.atomics,
-		"rdma_requests": c.requests, "declined": c.declined, "revocations": c.revocations, "repairs": c.repairs, "probes": c.probes, "notifications": c.notifications,
-		"send_buffers": uint64(p.bounce.total), "send_buffers_in_use": uint64(p.bounce.total - len(p.bounce.free)), "cqs": uint64(pool.Total.CQs),
+		"sends": c.sends, "inline_sends": c.inline, "signalled_sends": c.signals, "credit_stalls": c.stalls, "recalls": c.recalls,
+		"pulls": c.pulls, "reads": c.reads, "writes": c.writes, "atomics": c.atomics,
+		"rdma_requests": c.requests, "fenced_requests": c.fenced, "windows": c.windows, "declined": c.declined, "copies": c.copies,
+		"revocations": c.revocations, "repairs": c.repairs, "probes": c.probes, "notifications": c.notifications,
+		"send_buffers": uint64(p.outgoing.total), "send_buffers_in_use": uint64(p.outgoing.inUse() + p.smallOut),
+		"receive_buffers": uint64(p.incoming.inUse()), "queue_pairs": uint64(len(p.byQP)), "cqs": uint64(pool.Total.CQs),
 
 		"cache.searches": cache.Searches, "cache.hits": cache.Hits, "cache.registrations": cache.Registrations,
 		"cache.merges": cache.Merges, "cache.evictions": cache.Evictions, "cache.invalidations": cache.Invalidations,

@@ -3,29 +3,42 @@
 package verbs
 
 import (
-	"fmt"
-
-	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 )
 
-// A stream is the sending half of a link's bytes. It has no credits: a receiver
-// frees its buffers in every poll, whatever else it waits for, and until then
-// the devices repeat the send.
+// A stream is the sending half of a link's bytes.
 type stream struct {
 	ring     ring[send]
-	unacked  int  // the engine's bytes in ring
-	chunk    int  // the most bytes in a send
+	credits  credits
+	large    int  // the most bytes in a send to a large buffer
+	quiet    int  // the last requests in ring, which are not signalled
+	buffered int  // those that have a chunk
 	blocked  bool // the engine waits for Writable
-	question *wire.Control
-	answer   *wire.Control // like question, it waits for room
+
+	given, acked uint64 // counts of the engine's bytes
+	probe        probeState
+	mayProbe     bool
+
+	// These wait for room and credit.
+	flags            wire.Flags
+	question, answer *wire.Control
+	recalled         bool
 }
 
 // A send is a posted request of the stream.
 type send struct {
 	owned *chunk // nil if it is inline
-	bytes int    // of the engine's, so 0 for a control
+	end   uint64 // given, after it
+	place uint16 // of the offer whose last window it opens, from 1
+}
+
+// smallSends is the most small chunks that sends take, beyond one for each link.
+const smallSends = 256
+
+// waits reports whether the stream has a use for room or credit.
+func (s *stream) waits() bool {
+	return s.blocked || s.flags != 0 || s.question != nil || s.answer != nil || s.recalled
 }
 
 func (l *link) Send(pieces [][]byte) int {
@@ -33,136 +46,189 @@ func (l *link) Send(pieces [][]byte) int {
 	for _, piece := range pieces {
 		total += len(piece)
 	}
-	sent := l.transmit(ibv.Send, pieces, total)
+	sent := 0
+	if l.sendControls() && l.openWindows() {
+		sent = l.transmit(0, pieces, total)
+	}
 	l.stream.blocked = sent < total
 	return sent
 }
 
-// transmit posts the leading bytes in one batch, and signals only its last request.
-func (l *link) transmit(op ibv.Opcode, pieces [][]byte, total int) (sent int) {
-	if !l.established || l.err != nil {
-		return 0
-	}
+// canSend reports whether there is room and credit for one more send.
+func (l *link) canSend() bool {
+	s := &l.stream
+	return l.established && l.err == nil && s.ring.room() > 0 && s.credits.count+min(l.inbox.owed.count, 1) > 1 && s.credits.count > 0
+}
+
+// transmit posts the leading bytes in one batch. With none it posts one empty send.
+func (l *link) transmit(kind wire.Flags, pieces [][]byte, total int) (sent int) {
 	p, s := l.port, &l.stream
-	batch := p.sendBatch[:0]
+	batch, owns := p.sendBatch[:0], false
 	var at cursor
-	for sent < total && s.ring.room() > 0 {
-		n := min(total-sent, s.chunk)
-		var owned *chunk
-		if n > l.qp.Inline {
-			owned = p.bounce.get()
+	for (sent < total || len(batch) == 0) && l.canSend() {
+		fits := smallChunk
+		if s.credits.large&1 != 0 {
+			fits = s.large
 		}
-		var flags uint32
-		var into chunk
-		if owned != nil {
-			into = owned.part(0, n)
-		} else if l.qp.Inline >= min(n, wire.ControlSize) {
-			// Without bounce buffers the stream still moves, in small steps.
-			into, flags = p.stage.part(len(batch)*maxInline, min(n, l.qp.Inline)), ibv.Inline
-			p.counts.inline++
-		} else {
-			if s.ring.len() == 0 {
-				l.fail(p.bounce.shortage)
-			}
+		left := wire.HeaderSize + total - sent
+		into, owned := l.sendBuffer(min(left, fits), len(batch))
+		if len(into.buf) == 0 {
 			break
 		}
-		at.gather(into.buf, pieces)
-		sent += len(into.buf)
-		posted := send{owned: owned}
-		if op == ibv.Send {
-			posted.bytes = len(into.buf)
+		s.credits.pop(1)
+		grant := min(l.inbox.owed.count, wire.MaxCredits)
+		hungry := total > 0 && (s.credits.count <= 1 || fits < min(left, s.large))
+		wire.Header{Flags: kind | s.flags | when(hungry, wire.Hungry), Credits: uint8(grant), Large: uint16(l.inbox.owed.pop(grant))}.Put(into.buf)
+		s.flags = 0
+		payload := into.buf[wire.HeaderSize:]
+		at.gather(payload, pieces)
+		if sent += len(payload); kind == 0 {
+			s.given += uint64(len(payload))
 		}
-		s.unacked += posted.bytes
-		batch = append(batch, ibv.Request{
-			ID: uint64(l.serial)<<serialShift | uint64(s.ring.push(posted)),
-			Op: op, Flags: flags, Local: into.addr, Len: uint32(len(into.buf)), LKey: into.lkey,
-		})
+		r := ibv.Request{ID: l.requestID(ofStream, s.ring.push(send{owned: owned, end: s.given})), Op: ibv.Send, Local: into.addr, Len: uint32(len(into.buf)), LKey: into.lkey}
+		if owns = owns || owned != nil; owned == nil {
+			r.Flags = ibv.Inline
+			p.counts.inline++
+		} else if p.adapter.IWARP {
+			r.Flags = ibv.Signaled // Otherwise siw lends the pages to TCP, for longer than any completion tells.
+		}
+		batch = append(batch, r)
+	}
+	if sent < total && s.credits.count <= 1 {
+		p.counts.stalls++
+	}
+	if len(batch) == 0 {
+		return 0
+	}
+	// A completion is needed to free chunks and room. To learn the rest, there is the probe.
+	if s.quiet += len(batch); owns || 2*s.quiet >= s.ring.depth || s.ring.room() == 0 || !s.mayProbe {
+		batch[len(batch)-1].Flags |= ibv.Signaled
+		s.quiet = 0
+		p.counts.signals++
 	}
 	p.counts.sends += uint64(len(batch))
-	if !l.post(l.qp, batch) {
-		return 0
+	if l.post(l.qp, batch); p.adapter.IWARP {
+		l.confirm() // It cannot wait until somebody asks: a broken connection tells nothing.
 	}
 	return sent
 }
 
-func (l *link) post(qp *ibv.QP, batch []ibv.Request) bool {
-	if len(batch) == 0 {
-		return true
+// sendBuffer returns memory for a send of up to n bytes, or none if it is better to wait.
+func (l *link) sendBuffer(n, inBatch int) (into chunk, owned *chunk) {
+	p, s := l.port, &l.stream
+	if n > l.qp.Inline {
+		if n > smallChunk {
+			owned = p.outgoing.get()
+		}
+		// A link that has no chunk in flight gets one, so that silent peers hold up no other.
+		if owned == nil && (s.buffered == 0 || p.smallOut < smallSends && (n <= smallChunk || p.outgoing.total == 0)) {
+			if owned = p.small.get(); owned != nil {
+				p.smallOut++
+			}
+		}
+		if owned != nil {
+			s.buffered++
+			return owned.part(0, min(n, len(owned.buf))), owned
+		}
+		if s.buffered > 0 {
+			return chunk{}, nil
+		}
+		// Without bounce buffers the stream still moves, in small steps.
+		if n = l.qp.Inline; n < wire.HeaderSize+wire.ControlSize {
+			l.fail(p.small.shortage)
+			return chunk{}, nil
+		}
 	}
-	batch[len(batch)-1].Flags |= ibv.Signaled
-	l.lease.CQ().expected += len(batch)
-	l.port.idlePolls = 0
-	err := qp.Post(batch)
-	if err != nil {
-		l.fail(err)
-	}
-	return err == nil
+	const each = smallChunk / maxInline
+	return p.stage[inBatch/each].part(inBatch%each*maxInline, n), nil
 }
 
-// sendControls runs whenever room appears, so the stream cannot starve them.
-func (l *link) sendControls() {
-	for _, waiting := range [...]**wire.Control{&l.stream.answer, &l.stream.question} {
-		if c := *waiting; c != nil && l.transmit(ibv.SendMarked, [][]byte{c.Append(nil)}, wire.ControlSize) > 0 {
+func (l *link) post(qp *ibv.QP, batch []ibv.Request) {
+	l.port.idlePolls = 0
+	if err := qp.Post(batch); err != nil {
+		l.fail(err)
+	}
+}
+
+// sendControls reports whether none is left waiting. They go ahead of the engine's bytes.
+func (l *link) sendControls() bool {
+	for _, waiting := range [...]**wire.Control{&l.stream.question, &l.stream.answer} {
+		if c := *waiting; c != nil {
+			if l.transmit(wire.IsControl, [][]byte{c.Append(nil)}, wire.ControlSize) == 0 {
+				return false
+			}
 			*waiting = nil
+		}
+	}
+	return true
+}
+
+// advanceStream sends what has waited for room or credit. Flags and credits ride on that
+// if they can.
+func (l *link) advanceStream() {
+	s := &l.stream
+	if l.sendControls() && l.openWindows() && s.blocked && l.canSend() {
+		s.blocked = false
+		l.conn.Writable()
+	}
+	for l.canSend() {
+		if s.recalled = s.recalled && s.credits.large != 0; s.flags == 0 && !s.recalled && !l.inbox.grantDue() {
+			break
+		}
+		before := s.ring.tail
+		if l.transmit(0, nil, 0); s.ring.tail == before {
+			break
 		}
 	}
 }
 
-func (l *link) sent(seq uint32, status ibv.Status) {
-	if status != ibv.Success {
-		l.failWith("a send", status)
-		return
-	}
-	if n, ok := l.stream.ring.before(seq); ok {
-		l.retire(n + 1)
-		l.sendControls()
-		if l.stream.blocked {
+func (l *link) sent(seq uint32, c *ibv.Completion) {
+	s := &l.stream
+	ahead, ok := s.ring.before(seq)
+	switch {
+	case !ok || s.probe.flushed:
+	case c.Status() != ibv.Success:
+		l.flushed(ahead, "a send", c)
+	default:
+		l.retire(ahead+1, !l.port.adapter.IWARP) // whose sends end when TCP has them
+		if s.waits() || l.inbox.grantDue() || len(l.offers.closed) > 0 {
 			l.port.mark(l)
 		}
 	}
 }
 
-func (l *link) retire(n int) {
-	l.lease.CQ().expected -= n
+// retire frees the oldest n requests, which have succeeded.
+func (l *link) retire(n int, acked bool) {
+	s := &l.stream
 	for range n {
-		s := l.stream.ring.pop()
-		l.stream.unacked -= s.bytes
-		l.port.bounce.put(s.owned)
+		done := l.popSend()
+		if acked && done.end > s.acked {
+			s.acked, l.heard = done.end, true
+		}
+		if done.place > 0 {
+			l.windowsOpened(uint32(done.place - 1))
+		}
 	}
+	s.quiet = min(s.quiet, s.ring.len())
+}
+
+func (l *link) popSend() send {
+	done := l.stream.ring.pop()
+	if c := done.owned; c != nil {
+		l.stream.buffered--
+		if c.release(); c.home == &l.port.small {
+			l.port.smallOut--
+		}
+	}
+	return done
 }
 
 // Shutdown waits for the acknowledgements. After one, the bytes are in the peer's memory.
-func (l *link) Shutdown() bool { return l.stream.ring.len() == 0 }
+func (l *link) Shutdown() bool { return l.Outstanding() == 0 }
 
 // Outstanding implements [engine.Tracker]. It knows what the peer's device has
 // acknowledged, and not whether the peer's process lived to read that.
-func (l *link) Outstanding() int { return l.stream.unacked }
-
-func (l *link) received(c *ibv.Completion, buf []byte) {
-	if c.Status() != ibv.Success {
-		l.failWith("a receive", c.Status())
-		return
-	}
-	l.establish() // Data may overtake the connection manager's last message.
-	data := buf[:c.Len()]
-	if !c.Marked() {
-		if len(data) > 0 {
-			l.conn.Receive(data)
-		}
-		return
-	}
-	var err error
-	switch control, ok := wire.ParseControl(data); {
-	case l.err != nil:
-	case !ok:
-		err = fmt.Errorf("%w: a malformed control message of %d bytes", fabric.ErrProtocol, len(data))
-	case control.Answer:
-		err = l.lane.answered(control)
-	default:
-		l.target.question = new(control)
-		err = l.serve()
-	}
-	if err != nil {
-		l.fail(err)
-	}
+func (l *link) Outstanding() int {
+	l.confirm()
+	return int(l.stream.given - l.stream.acked)
 }

@@ -12,45 +12,48 @@ import (
 // A target is the far end of the peer's lane. It sends nothing of its own.
 type target struct {
 	qp       *ibv.QP
+	ring     ring[uint32]  // the offers whose windows it is closing
 	question *wire.Control // waits for admission
 }
 
 // serve answers the peer's latest request for a lane, once the peer is admitted.
-func (l *link) serve() (err error) {
-	p, t := l.port, &l.target
-	asked := t.question
+func (l *link) serve() {
+	asked := l.target.question
 	if asked == nil || !l.admitted {
-		return nil
+		return
 	}
-	p.note(t.qp.Destroy())
-	*t = target{}
-	cq := l.lease.CQ().cq
-	if t.qp, err = p.memory.ctx.CreateQP(ibv.QPConfig{Sends: cq, Receives: cq, Depth: 1}); err != nil {
-		return explainShortage(err)
-	}
-	reads, psn := min(int(asked.Reads), p.adapter.MaxReadsIn, maxReads), rand.Uint32()
-	err = l.pair(t.qp, ibv.Pairing{
-		Remote: asked.QP, RecvPSN: asked.PSN, SendPSN: psn, ReadsIn: reads,
-		Access: ibv.RemoteRead | ibv.RemoteWrite | when(p.adapter.Atomics, ibv.RemoteAtomic),
-	})
+	l.target.question = nil
+	l.closeTarget()
+	answer, err := l.openTarget(asked)
 	if err != nil {
-		return err
+		l.closeTarget()
+		l.port.noLane(err)
+		answer = &wire.Control{Step: wire.Refuse, Reads: 1}
 	}
-	beacon, hasBoard := p.beacon, l.board.memory != nil
-	if hasBoard {
-		beacon = spanOf(l.board.entry, l.board.memory)
-	}
-	l.stream.answer = &wire.Control{
-		Answer: true, Board: hasBoard, Reads: uint8(reads), QP: t.qp.Number, PSN: psn, Beacon: beacon.Addr, BeaconKey: beacon.RKey,
-	}
+	l.stream.answer = answer
 	l.sendControls()
-	return nil
 }
 
-// cannotRegister logs the first buffer that has to be copied.
-func (p *port) cannotRegister(err error) {
-	if !p.copied {
-		p.copied = true
-		p.host.Log.Warn("a buffer cannot be registered, and is copied", "reason", err)
+func (l *link) openTarget(asked *wire.Control) (_ *wire.Control, err error) {
+	p, t := l.port, &l.target
+	if t.qp, err = l.laneQP(0); err != nil {
+		return nil, err
+	}
+	if err := l.board.open(p.memory); err != nil {
+		return nil, err
+	}
+	reads, psn := min(int(asked.Reads), p.adapter.MaxReadsIn, maxReads), rand.Uint32()
+	board := spanOf(l.board.entry, l.board.buf)
+	return &wire.Control{Step: wire.Answer, Reads: uint8(reads), QP: t.qp.Number, PSN: psn, Board: board.Addr, BoardKey: board.RKey},
+		l.pair(t.qp, ibv.Pairing{
+			Remote: asked.QP, RecvPSN: asked.PSN, SendPSN: psn, ReadsIn: reads,
+			Access: ibv.RemoteRead | ibv.RemoteWrite | when(p.adapter.Atomics, ibv.RemoteAtomic),
+		})
+}
+
+func (l *link) closeTarget() {
+	l.destroyQP(&l.target.qp)
+	for l.target.ring.len() > 0 {
+		l.windowClosed(false)
 	}
 }

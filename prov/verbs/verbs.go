@@ -1,4 +1,4 @@
-// Package verbs is the provider for InfiniBand and RoCE devices. Importing it
+// Package verbs is the provider for InfiniBand, RoCE and iWARP devices. Importing it
 // registers the provider "verbs".
 //
 // It needs cgo and the build tag verbs. At run time it loads libibverbs and
@@ -25,14 +25,27 @@ const (
 )
 
 // Config holds the settings that only verbs has. The zero value is the default.
+// A zero field is filled from its variable, such as WEFT_VERBS_MAX_TRANSFER for MaxTransfer.
 type Config struct {
 	// MaxTransfer is the most bytes in one read or write on the device. Longer
 	// ones are split. The default is 1 MiB, and the device's own limit applies too.
 	MaxTransfer int
-	// ReceiveBuffers is the length of each endpoint's shared receive queue. When
-	// it runs dry, senders pause. The default is the endpoint's Depth, and at
-	// least 64. The most is 16384, and the device's own limit applies too.
+	// CopyLimit is the most bytes that are copied to spare a buffer its registration.
+	// By default it follows the measured cost of that, from 32 KiB to 256 KiB.
+	CopyLimit int
+	// ReceiveBuffers is the number of large receive buffers that an endpoint's busy links
+	// share. The default is 192, or less under a low locked-memory limit. The most is 16384.
 	ReceiveBuffers int
+	// Preconnect makes each link's queue pairs for remote access along with the link. By
+	// default they are made at their first use, which needs the peer to make progress.
+	Preconnect bool
+
+	// TrafficClass is the byte for DSCP and ECN in each packet, which on RoCE selects the
+	// lossless class. ServiceLevel is InfiniBand's, to 15. With 0 the kernel chooses.
+	TrafficClass, ServiceLevel int
+	// StrictOrdering turns off PCIe relaxed ordering, which is otherwise asked for
+	// wherever a completion follows the data.
+	StrictOrdering bool
 
 	// VectorPolicy chooses the completion vector of each endpoint.
 	VectorPolicy cqpool.Policy
@@ -47,17 +60,6 @@ type Config struct {
 	// Monitor configures the watch on cached memory. With
 	// [monitor.RequireUserfaultfd], opening a domain fails if that is refused.
 	Monitor monitor.Config
-}
-
-func (c Config) check() error {
-	switch {
-	case c.MaxTransfer < 0 || c.ReceiveBuffers < 0 || c.Vector < 0 || c.CPU < 0:
-		return fmt.Errorf("%w: verbs.Config has MaxTransfer %d, ReceiveBuffers %d, Vector %d and CPU %d; none may be negative",
-			fabric.ErrInvalid, c.MaxTransfer, c.ReceiveBuffers, c.Vector, c.CPU)
-	case c.VectorPolicy < cqpool.LeastLoaded || c.VectorPolicy > cqpool.NearCPU:
-		return fmt.Errorf("%w: verbs.Config has the unknown VectorPolicy %d", fabric.ErrInvalid, c.VectorPolicy)
-	}
-	return nil
 }
 
 var standard = New(Config{})
@@ -78,7 +80,7 @@ type transport struct{ cfg Config }
 func (transport) Name() string { return name }
 
 func (t transport) Probe(domain fabric.DomainConfig) (engine.Traits, error) {
-	if err := t.cfg.check(); err != nil {
+	if _, err := t.cfg.complete(); err != nil {
 		return engine.Traits{}, err
 	}
 	if domain.Encrypt || domain.TLS != nil {
@@ -88,8 +90,9 @@ func (t transport) Probe(domain fabric.DomainConfig) (engine.Traits, error) {
 }
 
 func (t transport) Open(domain fabric.DomainConfig) (engine.Device, error) {
-	if err := t.cfg.check(); err != nil {
+	cfg, err := t.cfg.complete()
+	if err != nil {
 		return nil, err
 	}
-	return open(t.cfg, domain)
+	return open(cfg, domain)
 }

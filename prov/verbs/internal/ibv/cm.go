@@ -6,6 +6,7 @@ package ibv
 import "C"
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -19,6 +20,7 @@ import (
 type Manager struct {
 	c     *C.struct_rdma_event_channel
 	event *C.struct_rdma_cm_event // for Next, in which a variable would be allocated
+	late  []lateEvent             // see Mimic
 }
 
 // OpenManager opens an event channel.
@@ -115,6 +117,23 @@ func (id ID) Bind(a netip.AddrPort) error {
 	return checkCM("rdma_bind_addr", result, errno)
 }
 
+// SetTrafficClass comes before ResolveRoute or Listen.
+func (id ID) SetTrafficClass(class uint8) error {
+	result, errno := C.weft_rdma_set_option(id.c, C.RDMA_OPTION_ID, C.RDMA_OPTION_ID_TOS, unsafe.Pointer(&class), 1)
+	return checkCM("rdma_set_option", result, errno)
+}
+
+// Prepare takes a new queue pair to the state in which receives can be posted, after
+// [RouteResolved] or [Requested].
+func (id ID) Prepare(q *QP) error {
+	a := C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_INIT}
+	var mask C.int
+	if result, errno := C.weft_rdma_init_qp_attr(id.c, &a, &mask); result != 0 {
+		return failed("rdma_init_qp_attr", errno)
+	}
+	return q.modify(&a, C.IBV_QPS_INIT, mask)
+}
+
 // Listen makes a bound ID raise [Requested] events.
 func (id ID) Listen(backlog int) error {
 	result, errno := C.weft_rdma_listen(id.c, C.int(backlog))
@@ -137,7 +156,7 @@ func (id ID) ResolveRoute(limit time.Duration) error {
 
 func pointer(data []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(data)) }
 
-// Connect leads to [Responded]. It carries up to 56 bytes.
+// Connect leads to [Responded] or, on iWARP, to [Established]. It carries up to 56 bytes.
 func (id ID) Connect(qp uint32, data []byte) error {
 	result, errno := C.weft_offer(id.c, 0, C.uint32_t(qp), pointer(data), C.uint8_t(len(data)))
 	return checkCM("rdma_connect", result, errno)
@@ -172,7 +191,17 @@ type Path struct {
 	pkey  C.uint16_t
 }
 
+// Class returns the traffic class and the service level of p's packets.
+func (p *Path) Class() (class, level int) { return int(p.route.grh.traffic_class), int(p.route.sl) }
+
+// SetClass replaces those that are not 0.
+func (p *Path) SetClass(class, level int) {
+	p.route.grh.traffic_class = cmp.Or(C.uint8_t(class), p.route.grh.traffic_class)
+	p.route.sl = cmp.Or(C.uint8_t(level), p.route.sl)
+}
+
 // Settled returns what the connection manager has chosen, after [Requested] or [Responded].
+// iWARP has no such choices.
 func (id ID) Settled() (*Path, Pairing, error) {
 	var a [3]C.struct_ibv_qp_attr
 	for i, state := range [...]uint32{C.IBV_QPS_INIT, C.IBV_QPS_RTR, C.IBV_QPS_RTS} {
@@ -225,8 +254,8 @@ type CMEvent struct {
 	Data   []byte // the peer's, padded with zeros
 }
 
-// Next takes an event and acknowledges it.
-func (m *Manager) Next() (CMEvent, bool) {
+// take takes an event and acknowledges it.
+func (m *Manager) take() (CMEvent, bool) {
 	if C.weft_rdma_get_cm_event(m.c, &m.event) != 0 {
 		return CMEvent{}, false
 	}

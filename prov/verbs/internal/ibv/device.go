@@ -42,12 +42,19 @@ func check(call string, result C.int) error {
 type Device struct {
 	Name  string
 	Ports []Port
-	// IWARP devices tie a queue pair to its connection, and cannot serve.
-	IWARP, Atomics          bool
-	MaxSends, MaxReceives   int // requests in a send queue, and in a shared receive queue
+	// IWARP devices tie a queue pair to its connection. Those that are neither that
+	// nor like InfiniBand, such as EFA, have no Connections at all.
+	Connections, IWARP bool
+	Atomics, Windows   bool
+	// Shifts says that memory can be registered at any address of the device's.
+	Shifts                  bool
+	MaxQPs                  int
+	MaxRequests             int // in a send queue or a receive queue
 	MaxCQ, Vectors          int
 	MaxReadsOut, MaxReadsIn int // reads and atomics in flight on a queue pair
 }
+
+const vmware = 0x15ad
 
 // A Port is one of a device's ports.
 type Port struct {
@@ -92,9 +99,15 @@ func Devices() ([]Device, error) {
 		}
 		d := Device{
 			Name:  C.GoString(C.weft_ibv_get_device_name(c.device)),
-			IWARP: c.device.transport_type != C.IBV_TRANSPORT_IB, Atomics: a.atomic_cap != C.IBV_ATOMIC_NONE,
-			MaxSends: int(a.max_qp_wr), MaxReceives: int(a.max_srq_wr), MaxCQ: int(a.max_cqe), Vectors: int(c.num_comp_vectors),
+			IWARP: c.device.transport_type == C.IBV_TRANSPORT_IWARP, Atomics: a.atomic_cap != C.IBV_ATOMIC_NONE,
+			Windows: a.device_cap_flags&C.IBV_DEVICE_MEM_WINDOW != 0 && a.max_mw > 0,
+			MaxQPs:  int(a.max_qp), MaxRequests: int(a.max_qp_wr), MaxCQ: int(a.max_cqe), Vectors: int(c.num_comp_vectors),
 			MaxReadsOut: int(a.max_qp_init_rd_atom), MaxReadsIn: int(a.max_qp_rd_atom),
+		}
+		d.Connections = d.IWARP || c.device.transport_type == C.IBV_TRANSPORT_IB
+		d.Shifts = !d.IWARP && a.vendor_id != vmware // siw and pvrdma ignore the address that they are given.
+		if Mimic.Edit != nil {
+			Mimic.Edit(&d)
 		}
 		for number := range int(a.phys_port_cnt) {
 			d.Ports = append(d.Ports, queryPort(c, number+1))
@@ -115,20 +128,20 @@ func queryPort(c *C.struct_ibv_context, number int) Port {
 	}
 }
 
-// A Context is an open device, with one protection domain and one completion
-// channel. Its asynchronous events are its own. Its descriptors do not block.
+// A Context is an open device, with one protection domain. It is safe for concurrent
+// use. Its asynchronous events are its own, and their descriptor does not block.
 type Context struct {
-	c       *C.struct_ibv_context
-	pd      *C.struct_ibv_pd
-	channel *C.struct_ibv_comp_channel
+	c      *C.struct_ibv_context
+	pd     *C.struct_ibv_pd
+	device Device
 }
 
-// Open opens the named device.
-func Open(name string) (*Context, error) {
-	c := new(Context)
+// Open opens a device.
+func Open(device Device) (*Context, error) {
+	c := &Context{device: device}
 	errno := error(syscall.ENODEV)
 	eachDevice(func(found string, d *C.struct_ibv_device) {
-		if found == name {
+		if found == device.Name {
 			c.c, errno = C.weft_ibv_open_device(d)
 		}
 	})
@@ -138,10 +151,7 @@ func Open(name string) (*Context, error) {
 	if c.pd, errno = C.weft_ibv_alloc_pd(c.c); c.pd == nil {
 		return nil, errors.Join(failed("ibv_alloc_pd", errno), c.Close())
 	}
-	if c.channel, errno = C.weft_ibv_create_comp_channel(c.c); c.channel == nil {
-		return nil, errors.Join(failed("ibv_create_comp_channel", errno), c.Close())
-	}
-	if err := errors.Join(syscall.SetNonblock(c.EventFD(), true), syscall.SetNonblock(c.CompletionFD(), true)); err != nil {
+	if err := syscall.SetNonblock(c.EventFD(), true); err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
 	return c, nil
@@ -149,11 +159,8 @@ func Open(name string) (*Context, error) {
 
 // Close comes after all that was made in c is destroyed.
 func (c *Context) Close() (err error) {
-	if c.channel != nil {
-		err = check("ibv_destroy_comp_channel", C.weft_ibv_destroy_comp_channel(c.channel))
-	}
 	if c.pd != nil {
-		err = errors.Join(err, check("ibv_dealloc_pd", C.weft_ibv_dealloc_pd(c.pd)))
+		err = check("ibv_dealloc_pd", C.weft_ibv_dealloc_pd(c.pd))
 	}
 	if result, errno := C.weft_ibv_close_device(c.c); result != 0 {
 		err = errors.Join(err, failed("ibv_close_device", errno))
@@ -167,25 +174,11 @@ func (c *Context) Port(number int) Port { return queryPort(c.c, number) }
 // EventFD is readable while NextEvent has an event.
 func (c *Context) EventFD() int { return int(c.c.async_fd) }
 
-// CompletionFD is readable while NextNotified has a CQ.
-func (c *Context) CompletionFD() int { return int(c.channel.fd) }
-
-// An EventKind sorts asynchronous events by what they mean to their owner.
-type EventKind int
-
-// The kinds of asynchronous event.
-const (
-	Notice      EventKind = iota // nothing is lost
-	QPBroken                     // a queue pair has entered the error state
-	LastReceive                  // such a queue pair will take no more from its shared receive queue
-	Fatal                        // the device, a CQ or a shared receive queue has failed
-)
-
-// An Event is an asynchronous event.
+// An Event is an asynchronous event. The owner of a queue pair that breaks learns of
+// that from its completions.
 type Event struct {
-	Kind EventKind
-	QP   uint32
-	Text string
+	Fatal bool // the device or a CQ has failed
+	Text  string
 }
 
 // NextEvent takes an event and acknowledges it.
@@ -195,17 +188,8 @@ func (c *Context) NextEvent() (Event, bool) {
 		return Event{}, false
 	}
 	defer C.weft_ibv_ack_async_event(&raw)
-	e := Event{Text: C.GoString(C.weft_ibv_event_type_str(raw.event_type))}
-	switch raw.event_type {
-	case C.IBV_EVENT_QP_FATAL, C.IBV_EVENT_QP_REQ_ERR, C.IBV_EVENT_QP_ACCESS_ERR:
-		e.Kind = QPBroken
-	case C.IBV_EVENT_QP_LAST_WQE_REACHED:
-		e.Kind = LastReceive
-	case C.IBV_EVENT_DEVICE_FATAL, C.IBV_EVENT_CQ_ERR, C.IBV_EVENT_SRQ_ERR:
-		e.Kind = Fatal
-	}
-	if e.Kind == QPBroken || e.Kind == LastReceive {
-		e.QP = uint32((*(**C.struct_ibv_qp)(unsafe.Pointer(&raw.element))).qp_num) // cgo shows a union as bytes
-	}
-	return e, true
+	return Event{
+		Fatal: raw.event_type == C.IBV_EVENT_DEVICE_FATAL || raw.event_type == C.IBV_EVENT_CQ_ERR,
+		Text:  C.GoString(C.weft_ibv_event_type_str(raw.event_type)),
+	}, true
 }

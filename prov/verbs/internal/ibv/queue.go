@@ -7,25 +7,15 @@ package ibv
 #cgo nocallback weft_post_send
 #cgo noescape weft_post_receives
 #cgo nocallback weft_post_receives
-#cgo noescape poll_cq
-#cgo nocallback poll_cq
 #include "shim.h"
-
-static int poll_cq(struct ibv_cq *cq, int n, struct ibv_wc *wc) { return ibv_poll_cq(cq, n, wc); }
-
-static struct ibv_cq *next_notified(struct ibv_comp_channel *channel) {
-	struct ibv_cq *cq;
-	void *context;
-	if (weft_ibv_get_cq_event(channel, &cq, &context)) return NULL;
-	weft_ibv_ack_cq_events(cq, 1);
-	return cq;
-}
 */
 import "C"
 
 import (
 	"errors"
-	"slices"
+	"fmt"
+	"sync/atomic"
+	"syscall"
 	"time"
 	"unsafe"
 )
@@ -33,138 +23,51 @@ import (
 // Batch is the most requests that one post takes.
 const Batch = C.WEFT_BATCH
 
-// A CQ is a completion queue. Values are comparable.
-type CQ struct{ c *C.struct_ibv_cq }
-
-// CreateCQ makes a CQ that notifies c's completion channel.
-func (c *Context) CreateCQ(entries, vector int) (CQ, error) {
-	cq, errno := C.weft_ibv_create_cq(c.c, C.int(entries), c.channel, C.int(vector))
-	if cq == nil {
-		return CQ{}, failed("ibv_create_cq", errno)
-	}
-	return CQ{cq}, nil
-}
-
-// NextNotified takes a notification and acknowledges it. That CQ is no longer armed.
-func (c *Context) NextNotified() (CQ, bool) {
-	cq := C.next_notified(c.channel)
-	return CQ{cq}, cq != nil
-}
-
-// Arm asks for a notification of the next completion to be added.
-func (q CQ) Arm() error { return check("ibv_req_notify_cq", C.ibv_req_notify_cq(q.c, 0)) }
-
-// Poll takes completions, and returns their number.
-func (q CQ) Poll(into []Completion) (int, error) {
-	n := C.poll_cq(q.c, C.int(len(into)), &into[0].c)
-	if n < 0 {
-		return 0, failed("ibv_poll_cq", nil)
-	}
-	return int(n), nil
-}
-
-// Destroy comes after that of the queue pairs that use q.
-func (q CQ) Destroy() error { return check("ibv_destroy_cq", C.weft_ibv_destroy_cq(q.c)) }
-
-// A Completion is the end of a request, and of all before it in a send queue.
-type Completion struct{ c C.struct_ibv_wc }
-
-// ID is that of the request.
-func (c *Completion) ID() uint64 { return uint64(c.c.wr_id) }
-
-// QP is the number of the queue pair.
-func (c *Completion) QP() uint32 { return uint32(c.c.qp_num) }
-
-// Status says how the request ended.
-func (c *Completion) Status() Status { return Status(c.c.status) }
-
-// Len is the length of a successful receive.
-func (c *Completion) Len() int { return int(c.c.byte_len) }
-
-// Marked reports whether a successful receive came from a [SendMarked].
-func (c *Completion) Marked() bool { return c.c.wc_flags&C.IBV_WC_WITH_IMM != 0 }
-
-// A Status is how a request ended.
-type Status uint32
-
-// Some statuses.
-const (
-	Success  Status = C.IBV_WC_SUCCESS
-	Flushed  Status = C.IBV_WC_WR_FLUSH_ERR
-	NoAnswer Status = C.IBV_WC_RETRY_EXC_ERR
-)
-
-func (s Status) String() string { return C.GoString(C.weft_ibv_wc_status_str(uint32(s))) }
-
-// Refused reports whether one of the devices turned down this very request.
-func (s Status) Refused() bool {
-	switch s {
-	case C.IBV_WC_REM_ACCESS_ERR, C.IBV_WC_REM_INV_REQ_ERR, C.IBV_WC_REM_OP_ERR, C.IBV_WC_LOC_PROT_ERR, C.IBV_WC_LOC_LEN_ERR:
-		return true
-	}
-	return false
-}
-
-// An SRQ is a shared receive queue.
-type SRQ struct{ c *C.struct_ibv_srq }
-
-// CreateSRQ makes a shared receive queue.
-func (c *Context) CreateSRQ(depth int) (SRQ, error) {
-	var a C.struct_ibv_srq_init_attr
-	a.attr.max_wr, a.attr.max_sge = C.uint32_t(depth), 1
-	srq, errno := C.weft_ibv_create_srq(c.pd, &a)
-	if srq == nil {
-		return SRQ{}, failed("ibv_create_srq", errno)
-	}
-	return SRQ{srq}, nil
-}
-
-// Post posts numbered buffers of one size, which start at base. The ID of each is its number.
-func (s SRQ) Post(base uint64, size int, lkey uint32, numbers []uint32) error {
-	for part := range slices.Chunk(numbers, Batch) {
-		result := C.weft_post_receives(s.c, C.uint64_t(base), C.uint32_t(size), C.uint32_t(lkey), (*C.uint32_t)(&part[0]), C.int(len(part)))
-		if result != 0 {
-			return check("ibv_post_srq_recv", result)
-		}
-	}
-	return nil
-}
-
-// Destroy comes after that of the queue pairs that use s.
-func (s SRQ) Destroy() error { return check("ibv_destroy_srq", C.weft_ibv_destroy_srq(s.c)) }
-
 // A QP is a reliable-connected queue pair.
 type QP struct {
 	c      *C.struct_ibv_qp
+	refund func()
 	Number uint32
 	Inline int // the most bytes that a request may carry inline
 }
 
-// QPConfig describes a queue pair. With no SRQ it cannot receive.
+// QPConfig describes a queue pair.
 type QPConfig struct {
-	Sends, Receives CQ
-	SRQ             SRQ
-	Depth           int
+	CQ              CQ
+	Sends, Receives int
 	Inline          int // a wish
 }
 
+// liveQPs counts those of the process.
+var liveQPs atomic.Int64
+
+// QPs returns the number of queue pairs that the process has.
+func QPs() int { return int(liveQPs.Load()) }
+
 // CreateQP makes a queue pair.
 func (c *Context) CreateQP(cfg QPConfig) (*QP, error) {
+	refund, err := c.charge(CardQPBytes(cfg))
+	if err != nil {
+		return nil, err
+	}
+	errno := error(syscall.ENOMEM)
 	// No query tells how much a device takes inline.
-	for inline := cfg.Inline; ; inline /= 2 {
-		a := C.struct_ibv_qp_init_attr{send_cq: cfg.Sends.c, recv_cq: cfg.Receives.c, srq: cfg.SRQ.c, qp_type: C.IBV_QPT_RC}
-		a.cap.max_send_wr, a.cap.max_send_sge, a.cap.max_inline_data = C.uint32_t(cfg.Depth), 1, C.uint32_t(inline)
-		if cfg.SRQ.c == nil {
-			a.cap.max_recv_wr, a.cap.max_recv_sge = 1, 1
+	for inline := cfg.Inline; Mimic.Edit == nil || QPs() < c.device.MaxQPs; inline /= 2 {
+		a := C.struct_ibv_qp_init_attr{send_cq: cfg.CQ.c, recv_cq: cfg.CQ.c, qp_type: C.IBV_QPT_RC}
+		a.cap.max_send_wr, a.cap.max_send_sge, a.cap.max_inline_data = C.uint32_t(cfg.Sends), 1, C.uint32_t(inline)
+		a.cap.max_recv_wr, a.cap.max_recv_sge = C.uint32_t(max(cfg.Receives, 1)), 1
+		var qp *C.struct_ibv_qp
+		if qp, errno = C.weft_ibv_create_qp(c.pd, &a); qp != nil {
+			liveQPs.Add(1)
+			return &QP{c: qp, refund: refund, Number: uint32(qp.qp_num), Inline: min(int(a.cap.max_inline_data), cfg.Inline)}, nil
 		}
-		qp, errno := C.weft_ibv_create_qp(c.pd, &a)
-		if qp != nil {
-			return &QP{c: qp, Number: uint32(qp.qp_num), Inline: min(int(a.cap.max_inline_data), cfg.Inline)}, nil
-		}
-		if inline == 0 {
-			return nil, failed("ibv_create_qp", errno)
+		if inline == 0 || errors.Is(errno, syscall.ENOMEM) {
+			break
 		}
 	}
+	refund()
+	return nil, fmt.Errorf("%w: %s has at most %d queue pairs (max_qp) for all processes, and this one has %d",
+		failed("ibv_create_qp", errno), c.device.Name, c.device.MaxQPs, QPs())
 }
 
 // A Pairing joins a queue pair to another.
@@ -174,7 +77,6 @@ type Pairing struct {
 	Access            Access // what the other may do
 	ReadsOut, ReadsIn int
 	// Patience is about how long the device repeats a packet that gets no answer.
-	// It waits for a receive buffer without limit.
 	Patience time.Duration
 }
 
@@ -214,6 +116,11 @@ func (q *QP) modify(a *C.struct_ibv_qp_attr, state uint32, mask C.int) error {
 	return check("ibv_modify_qp", C.weft_ibv_modify_qp(q.c, a, mask|C.IBV_QP_STATE))
 }
 
+// Allow changes what the peer of a connected queue pair may do.
+func (q *QP) Allow(access Access) error {
+	return q.modify(&C.struct_ibv_qp_attr{qp_access_flags: C.uint(access)}, C.IBV_QPS_RTS, C.IBV_QP_ACCESS_FLAGS)
+}
+
 // Halt moves q to the error state: it falls silent, and flushes its requests.
 func (q *QP) Halt() error { return q.modify(new(C.struct_ibv_qp_attr), C.IBV_QPS_ERR, 0) }
 
@@ -227,6 +134,8 @@ func (q *QP) Destroy() error {
 	}
 	c := q.c
 	q.c = nil
+	q.refund()
+	liveQPs.Add(-1)
 	return check("ibv_destroy_qp", C.weft_ibv_destroy_qp(c))
 }
 
@@ -236,7 +145,6 @@ type Opcode uint32
 // The opcodes.
 const (
 	Send        Opcode = C.IBV_WR_SEND
-	SendMarked  Opcode = C.IBV_WR_SEND_WITH_IMM
 	Read        Opcode = C.IBV_WR_RDMA_READ
 	Write       Opcode = C.IBV_WR_RDMA_WRITE
 	FetchAdd    Opcode = C.IBV_WR_ATOMIC_FETCH_AND_ADD
@@ -247,6 +155,7 @@ const (
 const (
 	Signaled = C.IBV_SEND_SIGNALED
 	Inline   = C.IBV_SEND_INLINE
+	Fence    = C.IBV_SEND_FENCE // it waits for the reads and atomics before it
 )
 
 // A Request is an entry for a send queue, laid out as struct weft_request.
@@ -262,4 +171,17 @@ var _ [unsafe.Sizeof(Request{})]byte = [C.sizeof_struct_weft_request]byte{}
 // Post posts from 1 to [Batch] requests.
 func (q *QP) Post(requests []Request) error {
 	return check("ibv_post_send", C.weft_post_send(q.c, (*C.struct_weft_request)(unsafe.Pointer(&requests[0])), C.int(len(requests))))
+}
+
+// A Receive is an entry for a receive queue, laid out as struct weft_receive.
+type Receive struct {
+	ID, Local uint64
+	Len, LKey uint32
+}
+
+var _ [unsafe.Sizeof(Receive{})]byte = [C.sizeof_struct_weft_receive]byte{}
+
+// PostReceives posts from 1 to [Batch] buffers.
+func (q *QP) PostReceives(receives []Receive) error {
+	return check("ibv_post_recv", C.weft_post_receives(q.c, (*C.struct_weft_receive)(unsafe.Pointer(&receives[0])), C.int(len(receives))))
 }

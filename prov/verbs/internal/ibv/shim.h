@@ -20,7 +20,7 @@
 	X(void, ibv_ack_async_event, (struct ibv_async_event *e), (e)) \
 	X(struct ibv_pd *, ibv_alloc_pd, (struct ibv_context *c), (c)) \
 	X(int, ibv_dealloc_pd, (struct ibv_pd *p), (p)) \
-	X(struct ibv_mr *, ibv_reg_mr_iova, (struct ibv_pd *p, uintptr_t a, size_t n, uint64_t iova, int rights), (p, (void *)a, n, iova, rights)) \
+	X(struct ibv_mr *, ibv_reg_mr_iova2, (struct ibv_pd *p, uintptr_t a, size_t n, uint64_t iova, unsigned rights), (p, (void *)a, n, iova, rights)) \
 	X(int, ibv_dereg_mr, (struct ibv_mr *m), (m)) \
 	X(struct ibv_comp_channel *, ibv_create_comp_channel, (struct ibv_context *c), (c)) \
 	X(int, ibv_destroy_comp_channel, (struct ibv_comp_channel *c), (c)) \
@@ -28,8 +28,6 @@
 	X(int, ibv_destroy_cq, (struct ibv_cq *q), (q)) \
 	X(int, ibv_get_cq_event, (struct ibv_comp_channel *c, struct ibv_cq **q, void **x), (c, q, x)) \
 	X(void, ibv_ack_cq_events, (struct ibv_cq *q, unsigned n), (q, n)) \
-	X(struct ibv_srq *, ibv_create_srq, (struct ibv_pd *p, struct ibv_srq_init_attr *a), (p, a)) \
-	X(int, ibv_destroy_srq, (struct ibv_srq *s), (s)) \
 	X(struct ibv_qp *, ibv_create_qp, (struct ibv_pd *p, struct ibv_qp_init_attr *a), (p, a)) \
 	X(int, ibv_query_gid, (struct ibv_context *c, uint8_t port, int index, union ibv_gid *g), (c, port, index, g)) \
 	X(struct ibv_ah *, ibv_create_ah, (struct ibv_pd *p, struct ibv_ah_attr *a), (p, a)) \
@@ -47,6 +45,7 @@
 	X(void, rdma_destroy_event_channel, (struct rdma_event_channel *c), (c)) \
 	X(int, rdma_create_id, (struct rdma_event_channel *c, struct rdma_cm_id **i, enum rdma_port_space s), (c, i, NULL, s)) \
 	X(int, rdma_destroy_id, (struct rdma_cm_id *i), (i)) \
+	X(int, rdma_set_option, (struct rdma_cm_id *i, int level, int name, void *value, size_t n), (i, level, name, value, n)) \
 	X(int, rdma_bind_addr, (struct rdma_cm_id *i, struct sockaddr *a), (i, a)) \
 	X(int, rdma_listen, (struct rdma_cm_id *i, int backlog), (i, backlog)) \
 	X(int, rdma_resolve_addr, (struct rdma_cm_id *i, struct sockaddr *from, struct sockaddr *to, int ms), (i, from, to, ms)) \
@@ -74,9 +73,15 @@ struct weft_request {
 	uint32_t length, lkey, rkey, opcode, flags;
 };
 
+struct weft_receive {
+	uint64_t id, local;
+	uint32_t length, lkey;
+};
+
 // weft_load returns NULL, or a message that the caller frees.
 char *weft_load(void);
 int weft_post_send(struct ibv_qp *qp, const struct weft_request *requests, int n);
-// weft_post_receives posts the numbered buffers, each of size bytes, from base.
-int weft_post_receives(struct ibv_srq *srq, uint64_t base, uint32_t size, uint32_t lkey, const uint32_t *numbers, int n);
+int weft_post_receives(struct ibv_qp *qp, const struct weft_receive *receives, int n);
+// weft_bind opens a window for reading or, with no length, closes it. See Window.Open for keep_key.
+int weft_bind(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mr *mr, uint64_t id, uint64_t addr, uint64_t length, int keep_key);
 int weft_offer(struct rdma_cm_id *id, int accept, uint32_t qp, const void *data, uint8_t n);

@@ -25,36 +25,49 @@ func TestKey(t *testing.T) {
 }
 
 func TestHello(t *testing.T) {
-	good := Hello{Version: Version, Buffer: MinBuffer}
+	good := Hello{Version: Version, Buffer: SmallBuffer, Scopes: [2]uint32{1, 2}, BeaconKey: 3, Beacon: 4}
 	h, ok := ParseHello(append(good.Bytes(), 0, 0))
-	require.True(t, ok && h.Usable())
-	require.False(t, Hello{Version: Version + 1, Buffer: MinBuffer}.Usable())
-	require.False(t, Hello{Version: Version, Buffer: MinBuffer - 1}.Usable())
+	require.True(t, ok && h.Usable() && h == good)
+	require.False(t, Hello{Version: Version + 1, Buffer: SmallBuffer}.Usable())
+	require.False(t, Hello{Version: Version, Buffer: SmallBuffer - 1}.Usable())
 	_, ok = ParseHello(make([]byte, 56))
 	require.False(t, ok)
 }
 
-// A peer that knows no boards must find the bytes that it has always had.
-func TestFormatsWithoutBoards(t *testing.T) {
-	const old = "weft\x01\x00\x00\x10"
-	require.Equal(t, old+"\x01", string(Hello{Version: 1, Buffer: 4096, Boards: true}.Bytes()))
-	for _, padding := range []string{"", "\x00\x00"} {
-		h, ok := ParseHello([]byte(old + padding))
-		require.True(t, ok && h.Usable() && !h.Boards)
+// Each version must find the other's number and refusal, to say what is wrong.
+func TestHelloOfVersion1(t *testing.T) {
+	h, ok := ParseHello([]byte("weft\x01\x01\x00\x10"))
+	require.True(t, ok && !h.Usable())
+	require.Equal(t, Hello{Version: 1, Refusal: WrongVersion, Buffer: 4096}, h)
+	require.Equal(t, "weft\x02\x01", string(Hello{Version: Version, Refusal: WrongVersion}.Bytes()[:6]))
+}
+
+func TestHeader(t *testing.T) {
+	for h, valid := range map[Header]bool{
+		{Flags: Hungry | Invite, Credits: MaxCredits, Large: 0x8001}: true,
+		{Credits: MaxCredits + 1}:                                    false, {Credits: 1, Large: 2}: false, {Flags: Invite << 1}: false,
+	} {
+		b := make([]byte, HeaderSize)
+		h.Put(b)
+		got, ok := ParseHeader(b)
+		require.Equal(t, h, got)
+		require.Equal(t, valid, ok, "%+v", h)
 	}
-	require.EqualValues(t, 1, Control{Answer: true}.Append(nil)[0])
-	k := Key{ID: 1, Count: 1, Spans: [MaxSpans]Span{{Addr: 2, Len: 3, RKey: 4}}}
-	require.Equal(t, []byte{1, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0, 4, 0, 0, 0}, k.Append(nil))
 }
 
 func FuzzParse(f *testing.F) {
 	f.Add(Hello{Version: Version, Refusal: LocalOnly, Buffer: 4096}.Bytes(), uint64(0))
-	f.Add(Control{Answer: true, Reads: 1, QP: 2, PSN: 3, BeaconKey: 4, Beacon: 5}.Append(nil), uint64(0))
+	f.Add(Control{Step: Answer, Reads: 1, QP: 2, PSN: 3, BoardKey: 4, Board: 5}.Append(nil), uint64(0))
 	f.Add((&Key{Count: 1, Spans: [MaxSpans]Span{{Addr: 1, Len: 9}}}).Append(nil), uint64(8))
 	f.Add([]byte{}, uint64(0))
 	f.Fuzz(func(t *testing.T, b []byte, offset uint64) {
 		if h, ok := ParseHello(b); ok {
 			require.Equal(t, b[:8], h.Bytes()[:8])
+		}
+		if h, ok := ParseHeader(b); ok {
+			var again [HeaderSize]byte
+			h.Put(again[:])
+			require.Equal(t, b[:HeaderSize], again[:])
 		}
 		if c, ok := ParseControl(b); ok {
 			require.Equal(t, b, c.Append(nil))

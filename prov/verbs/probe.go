@@ -1,0 +1,103 @@
+//go:build verbs && cgo
+
+package verbs
+
+import (
+	"time"
+
+	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
+	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
+)
+
+// probeState is that of a probe, which reads the peer's beacon over the queue pair for messages. Its end shows that the
+// peer's device is there, and has all that was sent before. A link has one at a time.
+type probeState struct {
+	flying bool
+	seq    uint32 // of the stream's next request, when it was posted
+	given  uint64
+
+	halted  bool // the link has failed, and waits to hear how far its sends came
+	flushed bool // it has heard, or never will
+}
+
+// flushLimit is the wait for a device to flush a queue pair.
+const flushLimit = 200 * time.Millisecond
+
+func (l *link) postProbe() error {
+	s, sink := &l.stream, &l.port.memory.sink
+	if s.probe.flying {
+		return nil
+	}
+	s.probe.flying, s.probe.seq, s.probe.given = true, s.ring.tail, s.given
+	s.quiet, l.port.idlePolls = 0, 0
+	return l.qp.Post([]ibv.Request{{
+		ID: l.requestID(ofProbe, 0), Op: ibv.Read, Flags: ibv.Signaled,
+		Local: sink.addr, LKey: sink.lkey, Len: 1, Remote: l.peer.Beacon, RKey: l.peer.BeaconKey,
+	}})
+}
+
+// unconfirmed reports whether there are bytes that no coming completion will speak for.
+func (l *link) unconfirmed() bool {
+	s := &l.stream
+	return s.given > s.acked && s.mayProbe && (s.quiet > 0 || l.port.adapter.IWARP)
+}
+
+func (l *link) confirm() {
+	if l.err == nil && !l.ended && l.unconfirmed() {
+		if err := l.postProbe(); err != nil {
+			l.fail(err)
+		}
+	}
+}
+
+func (l *link) probed(c *ibv.Completion) {
+	s := &l.stream
+	s.probe.flying = false
+	ahead := int(s.probe.seq - s.ring.head)
+	if s.probe.seq-s.ring.head > uint32(s.ring.len()) { // iWARP may end later sends first.
+		ahead = 0
+	}
+	switch {
+	case s.probe.flushed:
+	case c.Status() != ibv.Success:
+		l.flushed(ahead, "a probe", c)
+	default:
+		l.retire(ahead, true)
+		s.acked, l.heard = max(s.acked, s.probe.given), true
+		if l.port.mark(l); l.port.adapter.IWARP {
+			l.confirm()
+		}
+	}
+}
+
+// flushed takes the first request that has failed. Those ahead of it had succeeded, or they
+// would have had completions of their own.
+func (l *link) flushed(ahead int, what string, c *ibv.Completion) {
+	l.stream.probe.flushed = true
+	l.failWith(what, c)
+	l.retire(ahead, !l.port.adapter.IWARP)
+	l.port.mark(l)
+}
+
+// awaitsFlush finds out how far the sends of a failed link came, which takes a poll or two.
+func (l *link) awaitsFlush() bool {
+	s := &l.stream
+	if s.probe.flushed || s.given == s.acked || !s.mayProbe || l.port.adapter.IWARP || l.port.broken != nil {
+		return false
+	}
+	if !s.probe.halted {
+		s.probe.halted = true
+		l.timer.Reset(flushLimit)
+		if l.qp.Halt() != nil {
+			return false
+		}
+	}
+	return l.postProbe() == nil
+}
+
+// sayFarewell tells an iWARP peer what has come, since its next probe would be too late.
+func (l *link) sayFarewell() {
+	if l.port.adapter.IWARP && l.inbox.bytes > 0 {
+		l.transmit(wire.IsControl, [][]byte{wire.Control{Step: wire.Farewell, Reads: 1, Board: l.inbox.bytes}.Append(nil)}, wire.ControlSize)
+	}
+}

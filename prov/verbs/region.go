@@ -1,0 +1,149 @@
+//go:build verbs && cgo
+
+package verbs
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
+	"github.com/weft-fabric/weft/util/engine"
+	"github.com/weft-fabric/weft/util/mrcache"
+)
+
+// Register implements [engine.Registrar].
+func (p *port) Register(buf []byte, access fabric.Access) (engine.Registration, error) {
+	return p.memory.region(buf, access, p.scope, &p.spareHold)
+}
+
+// region registers one. Its key is good on links whose hello has the scope. A local
+// region is made from *spare, and goes back there, unless spare is nil.
+func (m *memory) region(buf []byte, access fabric.Access, scope uint32, spare **localRegion) (engine.Registration, error) {
+	if m.adapter.IWARP {
+		return nil, nil // It has no lanes.
+	}
+	if access == 0 {
+		e, err := m.hold(buf)
+		if err != nil {
+			return nil, err
+		}
+		if spare == nil || *spare == nil {
+			return &localRegion{m, e, spare}, nil
+		}
+		r := *spare
+		*spare, r.entry = nil, e
+		return r, nil
+	}
+	e, err := m.exact(buf, when(access&fabric.RemoteRead != 0, mrcache.RemoteRead)|
+		when(access&fabric.RemoteWrite != 0, mrcache.RemoteWrite)|
+		when(access&fabric.RemoteDeviceAtomic != 0, mrcache.RemoteAtomic))
+	if err != nil {
+		return nil, err
+	}
+	key := wire.Key{ID: scope, Count: 1, Spans: [wire.MaxSpans]wire.Span{spanOf(e, buf)}}
+	r := &remoteRegion{memory: m, buf: buf, entry: e, key: key.Append(make([]byte, 0, engine.MaxKey))}
+	m.regions.add(r)
+	return r, nil
+}
+
+// hold keeps a buffer where find finds it.
+func (m *memory) hold(buf []byte) (entry, error) {
+	e, err := m.cache.Hold(buf, mrcache.LocalWrite)
+	if err != nil {
+		writable := !errors.Is(err, syscall.EFAULT)
+		e, err = withRoom(func() (entry, error) { return m.cache.Hold(buf, when(writable, mrcache.LocalWrite)) })
+	}
+	m.warnIfUnwatched()
+	return e, err
+}
+
+type localRegion struct {
+	memory *memory
+	entry  entry
+	spare  **localRegion // guarded by the engine's lock
+}
+
+func (r *localRegion) Key() []byte { return nil }
+
+func (r *localRegion) Close() error {
+	if r.spare != nil {
+		*r.spare = r
+	}
+	return r.memory.cache.Delete(r.entry)
+}
+
+// A remoteRegion has a registration of its own, which Close must revoke even while a
+// local operation uses the buffer. So the first such operation makes it a second.
+type remoteRegion struct {
+	memory *memory
+	buf    []byte
+	entry  entry
+	key    []byte
+
+	lent  bool // it has been tried
+	local entry
+}
+
+func (r *remoteRegion) Key() []byte { return r.key }
+
+func (r *remoteRegion) Close() error {
+	r.memory.regions.remove(r)
+	r.memory.drop([]entry{r.local})
+	return r.memory.cache.Delete(r.entry)
+}
+
+// addressOf needs unsafe because buffers are found by address.
+func addressOf(buf []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(buf))) }
+
+// A regionIndex has the open remote regions, by address.
+type regionIndex struct {
+	mu      sync.Mutex
+	all     []*remoteRegion
+	longest int
+}
+
+// from returns the index of the first region that starts at addr or later.
+func (x *regionIndex) from(addr uintptr) int {
+	i, _ := slices.BinarySearchFunc(x.all, addr, func(r *remoteRegion, addr uintptr) int { return cmp.Compare(addressOf(r.buf), addr) })
+	return i
+}
+
+func (x *regionIndex) add(r *remoteRegion) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.all, x.longest = slices.Insert(x.all, x.from(addressOf(r.buf)), r), max(x.longest, len(r.buf))
+}
+
+func (x *regionIndex) remove(r *remoteRegion) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	i := x.from(addressOf(r.buf))
+	i += slices.Index(x.all[i:], r)
+	if x.all = slices.Delete(x.all, i, i+1); len(x.all) == 0 {
+		x.longest = 0
+	}
+}
+
+// lend holds a region that contains buf in the cache, and reports whether there was one to hold.
+func (x *regionIndex) lend(buf []byte) bool {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	end := addressOf(buf) + uintptr(len(buf))
+	for _, r := range x.all[x.from(end-min(end, uintptr(x.longest))):] {
+		if addressOf(r.buf) > addressOf(buf) {
+			break
+		}
+		if !r.lent && end <= addressOf(r.buf)+uintptr(len(r.buf)) {
+			var err error
+			r.lent = true
+			r.local, err = r.memory.hold(r.buf)
+			return err == nil
+		}
+	}
+	return false
+}
