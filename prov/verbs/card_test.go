@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weft-fabric/weft/prov/internal/card"
+
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
@@ -40,7 +42,7 @@ func TestLockedMemoryForManyPeers(t *testing.T) {
 	s := sizesFor(&ibv.Device{MaxRequests: 32768, MaxCQ: 1<<22 - 1}, fabric.EndpointConfig{Depth: 256, Window: 256 << 10}, Config{}, 1<<40)
 	each := ibv.CardQPBytes(s.messageQP()) + wire.FirstCredits*smallChunk
 	require.Equal(t, 20<<10, each)
-	total := peers*(each+smallChunk) + smallSends*smallChunk + slabBytes + (s.receiveBuffers+s.sendBuffers)*s.chunk
+	total := peers*(each+smallChunk) + smallSends*smallChunk + card.SlabBytes + (s.receiveBuffers+s.sendBuffers)*s.chunk
 	for room, size := 0, firstCQ; room < peers; size *= cqGrowth {
 		room += size / s.messageEntries()
 		total += ibv.CardCQBytes(size)

@@ -8,6 +8,8 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/weft-fabric/weft/prov/internal/card"
+
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
@@ -41,7 +43,7 @@ func (l *link) laneQP(inline int) (qp *ibv.QP, err error) {
 				return nil, err
 			}
 		}
-		l.laneLease, l.lane.ring, l.target.ring = lease, newRing[slot](p.sizes.accesses), newRing[uint32](p.sizes.accesses)
+		l.laneLease, l.lane.ring, l.target.ring = lease, card.NewRing[slot](p.sizes.accesses), card.NewRing[uint32](p.sizes.accesses)
 		p.lanes++
 	}
 	return l.createQP(l.laneLease, ibv.QPConfig{Sends: p.sizes.accesses, Inline: inline})

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/weft-fabric/weft/prov/internal/card"
+
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 )
 
@@ -73,7 +75,7 @@ func (p *port) acquire(held []entry, pieces [][]byte, size int, write, mayCopy b
 	for _, piece := range pieces {
 		e, found := m.find(piece, write)
 		if !found {
-			if mayCopy && p.copied.again(addressOf(piece), size, m.copyLimit()) {
+			if mayCopy && p.copied.again(card.AddressOf(piece), size, m.copyLimit()) {
 				p.counts.copies++
 				return m.drop(held), errCopy
 			}

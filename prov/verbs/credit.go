@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/weft-fabric/weft/prov/internal/card"
+
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
@@ -39,13 +41,13 @@ func (c *credits) pop(count int) (large uint64) {
 
 // An inbox is the receiving half of a link's bytes.
 type inbox struct {
-	ring   ring[*chunk] // the posted buffers
-	large  int          // of those
-	spent  int          // since the last refill
-	owed   credits      // the last of ring, which the peer has not been told of
-	wants  bool         // large buffers
-	active bool         // since the last recall
-	bytes  uint64       // that the engine has had
+	ring   card.Ring[*card.Chunk] // the posted buffers
+	large  int                    // of those
+	spent  int                    // since the last refill
+	owed   credits                // the last of ring, which the peer has not been told of
+	wants  bool                   // large buffers
+	active bool                   // since the last recall
+	bytes  uint64                 // that the engine has had
 }
 
 // sharing is how a port's links stand with its large receive buffers.
@@ -73,8 +75,8 @@ func (l *link) openInbox(id ibv.ID) error {
 		return err
 	}
 	err := l.refill()
-	if l.inbox.owed = (credits{}); err == nil && l.inbox.ring.len() < wire.FirstCredits {
-		return l.port.small.shortage
+	if l.inbox.owed = (credits{}); err == nil && l.inbox.ring.Len() < wire.FirstCredits {
+		return l.port.small.Shortage
 	}
 	return err
 }
@@ -84,34 +86,34 @@ func (l *link) refill() error {
 	p, in := l.port, &l.inbox
 	share := 0
 	if in.wants {
-		share = max(p.incoming.limit/p.sharing.wanting, 1)
+		share = max(p.incoming.Limit/p.sharing.wanting, 1)
 	}
 	batch := p.receiveBatch[:0]
-	for in.spent = 0; in.ring.room() > 0; {
-		var c *chunk
+	for in.spent = 0; in.ring.Room() > 0; {
+		var c *card.Chunk
 		if in.large < share {
-			if c = p.incoming.get(); c == nil {
+			if c = p.incoming.Get(); c == nil {
 				share = 0
 				p.starve()
 			}
 		}
-		if c == nil && in.ring.len() < wire.FirstCredits {
-			if c = p.small.get(); c == nil && l.admitted { // with no memory to lock, it keeps the large ones that it had
-				c = p.incoming.get()
+		if c == nil && in.ring.Len() < wire.FirstCredits {
+			if c = p.small.Get(); c == nil && l.admitted { // with no memory to lock, it keeps the large ones that it had
+				c = p.incoming.Get()
 			}
 		}
 		if c == nil {
 			break
 		}
 		var large uint64
-		if c.home == &p.incoming {
+		if c.Home == &p.incoming {
 			in.large, large = in.large+1, 1
 		}
 		in.owed.push(1, large)
-		batch = append(batch, ibv.Receive{ID: l.requestID(ofInbox, in.ring.push(c)), Local: c.addr, Len: uint32(len(c.buf)), LKey: c.lkey})
+		batch = append(batch, ibv.Receive{ID: l.requestID(ofInbox, in.ring.Push(c)), Local: c.Addr, Len: uint32(len(c.Buf)), LKey: uint32(c.Key)})
 	}
-	if in.ring.len() < 2 {
-		return p.small.shortage
+	if in.ring.Len() < 2 {
+		return p.small.Shortage
 	}
 	if len(batch) == 0 {
 		return nil
@@ -120,10 +122,10 @@ func (l *link) refill() error {
 }
 
 // refillDue spares most messages the cost of a post.
-func (in *inbox) refillDue() bool { return 3*in.spent >= in.ring.len() }
+func (in *inbox) refillDue() bool { return 3*in.spent >= in.ring.Len() }
 
 // grantDue reports whether credits are worth a send of their own.
-func (in *inbox) grantDue() bool { return in.owed.count > 0 && 2*in.owed.count >= in.ring.len() }
+func (in *inbox) grantDue() bool { return in.owed.count > 0 && 2*in.owed.count >= in.ring.Len() }
 
 func (p *port) starve() {
 	if !p.sharing.starved {
@@ -149,9 +151,9 @@ func (p *port) recallIdle() {
 	p.Poll(true)
 }
 
-func (l *link) takeBuffer() *chunk {
-	c := l.inbox.ring.pop()
-	if c.home == &l.port.incoming {
+func (l *link) takeBuffer() *card.Chunk {
+	c := l.inbox.ring.Pop()
+	if c.Home == &l.port.incoming {
 		l.inbox.large--
 	}
 	return c
@@ -159,14 +161,14 @@ func (l *link) takeBuffer() *chunk {
 
 func (l *link) closeInbox() {
 	l.wantLarge(false)
-	for l.inbox.ring.len() > 0 {
-		l.takeBuffer().release()
+	for l.inbox.ring.Len() > 0 {
+		l.takeBuffer().Release()
 	}
 }
 
 func (l *link) received(seq uint32, c *ibv.Completion) {
 	in := &l.inbox
-	if ahead, ok := in.ring.before(seq); !ok || ahead > 0 {
+	if ahead, ok := in.ring.Before(seq); !ok || ahead > 0 {
 		return // One before it has failed.
 	}
 	if c.Status() != ibv.Success {
@@ -179,10 +181,10 @@ func (l *link) received(seq uint32, c *ibv.Completion) {
 	l.establish() // Data may overtake the connection manager's last message.
 	buffer := l.takeBuffer()
 	in.spent++
-	if err := l.deliver(buffer.buf[:c.Len()]); err != nil {
+	if err := l.deliver(buffer.Buf[:c.Len()]); err != nil {
 		l.fail(err)
 	}
-	buffer.release()
+	buffer.Release()
 	if in.refillDue() || in.grantDue() {
 		l.port.mark(l)
 	}
@@ -191,7 +193,7 @@ func (l *link) received(seq uint32, c *ibv.Completion) {
 func (l *link) deliver(data []byte) error {
 	in, s := &l.inbox, &l.stream
 	h, ok := wire.ParseHeader(data)
-	if !ok || s.credits.count+int(h.Credits) > 64 || in.owed.count > in.ring.len() {
+	if !ok || s.credits.count+int(h.Credits) > 64 || in.owed.count > in.ring.Len() {
 		l.garbled = true
 		return fmt.Errorf("%w: a malformed send of %d bytes, or one beyond its credit", fabric.ErrProtocol, len(data))
 	}

@@ -196,7 +196,7 @@ func (l *link) step(e ibv.CMEvent) error {
 		// The request has expired in the queue of a peer whose kernel still answers.
 		l.startOver()
 		return nil
-	case e.Step == ibv.Unreachable && dialing && p.adapter.IWARP && p.pace.software:
+	case e.Step == ibv.Unreachable && dialing && p.adapter.IWARP && p.pace.Software:
 		return engine.ErrBacklog // The same, since siw had made its TCP connection.
 	case e.Status < 0:
 		err := fmt.Errorf("%v: %w%s", e.Step, syscall.Errno(-e.Status), p.portTrouble())
@@ -253,7 +253,7 @@ func (l *link) rejected(e ibv.CMEvent) error {
 	hello, explained := wire.ParseHello(e.Data)
 	var why error
 	switch {
-	case e.Status == ibv.RejectedNoListener, !explained && e.Status == -int(syscall.ECONNREFUSED) && !l.port.pace.software:
+	case e.Status == ibv.RejectedNoListener, !explained && e.Status == -int(syscall.ECONNREFUSED) && !l.port.pace.Software:
 		return errNoListener
 	case !explained && e.Status == rejectedByListener, explained && hello.Refusal == wire.Busy:
 		return engine.ErrBacklog

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"time"
 
+	"github.com/weft-fabric/weft/prov/internal/card"
+
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/engine"
@@ -27,7 +29,7 @@ type lane struct {
 	trouble error // why it could not be made
 	retryAt time.Duration
 
-	ring    ring[slot]
+	ring    card.Ring[slot]
 	waiting moveList // the first may be partly posted, and so may one that a revocation has passed
 	// landed holds the writes that the peer's device has acknowledged. Its CPU
 	// sees them for certain only after a later read, called a fence here.
@@ -60,7 +62,7 @@ func (l *link) Start(t *engine.Transfer) {
 		return
 	}
 	// A lone transfer leaves at once. Those behind it make a batch in the next poll.
-	lone := !p.polling && n.ready && n.ring.len() == 0 && n.waiting.first == nil
+	lone := !p.polling && n.ready && n.ring.Len() == 0 && n.waiting.first == nil
 	n.waiting.push(m)
 	t.Own = m
 	if lone {
@@ -126,22 +128,22 @@ func (n *lane) postBatch() int {
 	if !n.ready || l.err != nil {
 		return 0
 	}
-	batch, room, sink := p.accessBatch[:0], min(n.ring.room(), ibv.Batch), &p.memory.sink
+	batch, room, sink := p.accessBatch[:0], min(n.ring.Room(), ibv.Batch), &p.memory.sink
 	add := func(r ibv.Request, s slot) {
-		r.ID = l.requestID(ofLane, n.ring.push(s))
+		r.ID = l.requestID(ofLane, n.ring.Push(s))
 		batch = append(batch, r)
 	}
 	fence := func() {
 		if n.wantFence && len(batch) < room {
 			n.wantFence = false
-			add(ibv.Request{Op: ibv.Read, Flags: ibv.Signaled, Local: sink.addr, LKey: sink.lkey, Len: 1, Remote: n.board.Addr, RKey: n.board.RKey}, slot{})
+			add(ibv.Request{Op: ibv.Read, Flags: ibv.Signaled, Local: sink.Addr, LKey: uint32(sink.Key), Len: 1, Remote: n.board.Addr, RKey: n.board.RKey}, slot{})
 		}
 	}
 	fence() // one that the last batch had no room for
 	var unfit moveList
 	for len(batch) < room && n.waiting.first != nil {
 		m := n.waiting.first
-		if err := p.prepare(m, n.ring.len() > 0); errors.Is(err, errWait) {
+		if err := p.prepare(m, n.ring.Len() > 0); errors.Is(err, errWait) {
 			break
 		} else if err != nil {
 			m.t.Own = nil // It is past stopping.
@@ -173,14 +175,14 @@ func (n *lane) postBatch() int {
 		batch[len(batch)-1].Flags |= ibv.Signaled
 		l.post(n.qp, batch)
 	}
-	unfit.each(func(m *move) { l.handBack(m, p.small.shortage) })
+	unfit.each(func(m *move) { l.handBack(m, p.small.Shortage) })
 	return len(batch)
 }
 
 func (n *lane) completed(seq uint32, c *ibv.Completion) {
 	status := c.Status()
 	l, p := n.link, n.link.port
-	ahead, ok := n.ring.before(seq)
+	ahead, ok := n.ring.Before(seq)
 	if !ok || !n.ready {
 		return
 	}
@@ -194,7 +196,7 @@ func (n *lane) completed(seq uint32, c *ibv.Completion) {
 		l.heard = true
 	}
 	for range ahead {
-		switch s := n.ring.pop(); {
+		switch s := n.ring.Pop(); {
 		case s.move == nil:
 			n.landed.each(l.finish)
 		case !s.last:
@@ -208,7 +210,7 @@ func (n *lane) completed(seq uint32, c *ibv.Completion) {
 		n.refused(c)
 		return
 	}
-	if n.ring.len() == 0 {
+	if n.ring.Len() == 0 {
 		n.reads = 0
 	}
 	if n.waiting.first != nil || n.wantFence {
@@ -220,7 +222,7 @@ func (n *lane) completed(seq uint32, c *ibv.Completion) {
 // transfer in software, and so learns the exact reason from the target.
 func (n *lane) refused(c *ibv.Completion) {
 	l, p := n.link, n.link.port
-	s := n.ring.pop()
+	s := n.ring.Pop()
 	n.dismantle(s)
 	if s.move == nil || s.move.revokes() {
 		l.failWith("an access to the peer's board", c)
@@ -255,11 +257,11 @@ func (n *lane) dismantle(oldest slot) {
 		m.rewind()
 		n.waiting.push(m)
 	}
-	for s := oldest; ; s = n.ring.pop() {
+	for s := oldest; ; s = n.ring.Pop() {
 		if s.last {
 			again(s.move)
 		}
-		if n.ring.len() == 0 {
+		if n.ring.Len() == 0 {
 			break
 		}
 	}

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/weft-fabric/weft/prov/internal/card"
+
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/cqpool"
@@ -72,7 +74,7 @@ func (p *port) newLink() (*link, error) {
 		return nil, err
 	}
 	l.timer = p.host.NewTimer(l.onTimer)
-	l.stream.ring, l.inbox.ring = newRing[send](p.sizes.sends), newRing[*chunk](p.sizes.credits)
+	l.stream.ring, l.inbox.ring = card.NewRing[send](p.sizes.sends), card.NewRing[*card.Chunk](p.sizes.credits)
 	l.lane.link = l
 	if len(p.links) == 0 {
 		p.ticker.Reset(p.tickPeriod())
@@ -160,7 +162,7 @@ func (l *link) Admit() error {
 		l.stream.flags |= wire.Open
 	}
 	// The first links need not ask for large buffers. Half are kept for those that do.
-	l.wantLarge(2*p.incoming.room() > p.incoming.limit)
+	l.wantLarge(2*p.incoming.Room() > p.incoming.Limit)
 	if err := l.refill(); err != nil {
 		return err
 	}
@@ -272,9 +274,9 @@ func (l *link) free() {
 	l.closeTarget()
 	l.lane.close()
 	l.closeOffers()
-	p.note(l.board.close(p.memory))
+	p.note(l.board.close())
 	l.closeInbox()
-	for l.stream.ring.len() > 0 {
+	for l.stream.ring.Len() > 0 {
 		l.popSend()
 	}
 	p.alert(l)

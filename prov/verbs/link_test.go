@@ -16,6 +16,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weft-fabric/weft/prov/internal/card"
+
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
@@ -299,7 +301,7 @@ func TestManyPeers(t *testing.T) {
 	}
 	require.Equal(t, peers, hub.Stats().Links)
 	require.Equal(t, 2, hub.stat("cqs"))
-	require.Equal(t, slabBytes/maxChunk, hub.stat("send_buffers"))
+	require.Equal(t, card.SlabBytes/maxChunk, hub.stat("send_buffers"))
 }
 
 func TestSizesFitTheDevice(t *testing.T) {

@@ -70,7 +70,7 @@ func (l *link) silenceError() error {
 func (l *link) knock() {
 	if l.port.adapter.IWARP {
 		// It has no datagrams. But siw makes its TCP connection within the request.
-		if l.requested && l.port.pace.software {
+		if l.requested && l.port.pace.Software {
 			l.heard = true
 			l.announce()
 		}

@@ -5,11 +5,12 @@ package verbs
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"log/slog"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
+
+	"github.com/weft-fabric/weft/prov/internal/card"
 
 	"golang.org/x/sys/unix"
 
@@ -33,10 +34,10 @@ type memory struct {
 	relaxed bool
 	scope   uint32 // in the keys of the domain's regions
 
-	page   mapping
-	sink   chunk // where reads of peers' beacons land
-	signal entry
-	beacon wire.Span // a byte that admitted peers can always read
+	sink     card.Chunk // where reads of peers' beacons land
+	freeSink func() error
+	signal   entry
+	beacon   wire.Span // a byte that admitted peers can always read
 
 	regions   regionIndex
 	copyLimit func() int
@@ -59,7 +60,7 @@ func openMemory(d *device, a *adapter) (*memory, error) {
 	})
 	cfg := mrcache.Config[ibv.MR]{
 		Register: m.register, Deregister: ibv.MR.Deregister, Monitor: d.monitor,
-		MaxBytes: int64(cmp.Or(d.domain.CacheBytes, min(lockLimit()/2, mrcache.DefaultMaxBytes))),
+		MaxBytes: int64(cmp.Or(d.domain.CacheBytes, min(card.LockLimit()/2, mrcache.DefaultMaxBytes))),
 	}
 	if n := d.domain.CacheEntries; n != 0 {
 		cfg.MaxEntries = new(max(n, 0))
@@ -76,20 +77,22 @@ func openMemory(d *device, a *adapter) (*memory, error) {
 
 func (m *memory) openBeacon() (err error) {
 	// An iWARP device places what it has read as if the peer had written it.
-	if m.page, err = m.allocate(1, ours|mrcache.LocalWrite|when(m.adapter.IWARP, mrcache.RemoteWrite)); err != nil {
+	if m.sink, m.freeSink, err = card.Allocate(1, m.own(when(m.adapter.IWARP, mrcache.RemoteWrite))); err != nil {
 		return err
 	}
-	m.sink = m.page.chunk()
-	if m.signal, err = m.exact(m.page.buf, mrcache.RemoteRead); err == nil {
-		m.beacon = spanOf(m.signal, m.page.buf)
+	if m.signal, err = m.exact(m.sink.Buf, mrcache.RemoteRead); err == nil {
+		m.beacon = spanOf(m.signal, m.sink.Buf)
 	}
 	return err
 }
 
-func (m *memory) close() error {
+func (m *memory) close() (err error) {
 	memories.Delete(m)
 	m.drop([]entry{m.signal})
-	return errors.Join(m.page.free(m), m.cache.Close(), m.ctx.Close())
+	if m.freeSink != nil {
+		err = m.freeSink()
+	}
+	return errors.Join(err, m.cache.Close(), m.ctx.Close())
 }
 
 func (m *memory) register(buf []byte, access mrcache.Access) (ibv.MR, error) {
@@ -167,33 +170,13 @@ func spanOf(e entry, buf []byte) wire.Span {
 	return wire.Span{Addr: e.Handle().Addr(buf), Len: uint64(len(buf)), RKey: e.Handle().RKey}
 }
 
-// A mapping is registered memory outside the Go heap. The zero value is none.
-type mapping struct {
-	buf   []byte
-	entry entry
-}
-
-func (m *memory) allocate(size int, access mrcache.Access) (mapping, error) {
-	buf, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err != nil {
-		return mapping{}, fmt.Errorf("map %d bytes: %w", size, err)
+// own registers the provider's buffers, with the further rights given.
+func (m *memory) own(access mrcache.Access) card.Registrar {
+	return func(buf []byte) (card.Chunk, func() error, error) {
+		e, err := m.exact(buf, ours|mrcache.LocalWrite|access)
+		if err != nil {
+			return card.Chunk{}, nil, err
+		}
+		return card.Chunk{Buf: buf, Addr: e.Handle().Addr(buf), Key: uint64(e.Handle().LKey)}, func() error { return m.cache.Delete(e) }, nil
 	}
-	e, err := m.exact(buf, access)
-	if err != nil {
-		return mapping{}, errors.Join(err, unix.Munmap(buf))
-	}
-	return mapping{buf, e}, nil
-}
-
-func (g *mapping) chunk() chunk {
-	return chunk{buf: g.buf, addr: g.entry.Handle().Addr(g.buf), lkey: g.entry.Handle().LKey}
-}
-
-func (g *mapping) free(m *memory) error {
-	if g.buf == nil {
-		return nil
-	}
-	err := errors.Join(m.cache.Delete(g.entry), unix.Munmap(g.buf))
-	*g = mapping{}
-	return err
 }

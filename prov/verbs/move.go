@@ -7,6 +7,8 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/weft-fabric/weft/prov/internal/card"
+
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/engine"
@@ -23,18 +25,18 @@ type move struct {
 	prev, next *move
 
 	// Once prepared, a move has one of these.
-	staged  []*chunk // of one size, end to end
-	entries []entry  // one for each local piece
+	staged  []*card.Chunk // of one size, end to end
+	entries []entry       // one for each local piece
 
 	copying bool // it has been found cheaper than registering
 	posted  int  // bytes
-	at      cursor
+	at      card.Cursor
 }
 
 func (p *port) spareMove() *move {
 	if p.spareMoves == nil {
 		// A lane's worth at once, so that a deeper burst later allocates nothing.
-		moves, entries, chunks := make([]move, p.sizes.accesses), make([]entry, p.sizes.accesses), make([]*chunk, p.sizes.accesses)
+		moves, entries, chunks := make([]move, p.sizes.accesses), make([]entry, p.sizes.accesses), make([]*card.Chunk, p.sizes.accesses)
 		for i := range moves {
 			moves[i].entries, moves[i].staged = entries[i:i:i+1], chunks[i:i:i+1]
 			moves[i].next, p.spareMoves = p.spareMoves, &moves[i]
@@ -82,7 +84,7 @@ const wordSize = 8
 func (m *move) atomic() bool   { return m.op == ibv.FetchAdd || m.op == ibv.CompareSwap }
 func (m *move) revokes() bool  { return m.t == nil }
 func (m *move) prepared() bool { return len(m.staged) > 0 || len(m.entries) > 0 }
-func (m *move) rewind()        { m.posted, m.at = 0, cursor{} }
+func (m *move) rewind()        { m.posted, m.at = 0, card.Cursor{} }
 
 var errWait = errors.New("the bounce buffers are in use")
 
@@ -104,7 +106,7 @@ func (p *port) prepare(m *move, mayWait bool) (err error) {
 	case mayWait:
 		return errWait
 	case m.atomic():
-		return p.small.shortage
+		return p.small.Shortage
 	}
 	m.entries, err = p.acquire(m.entries, m.t.Local, m.size, write, false)
 	return err
@@ -116,8 +118,8 @@ func (p *port) stageMove(m *move) bool {
 	if m.size <= smallChunk {
 		from = &p.small
 	}
-	for len(m.staged)*from.size < m.size {
-		c := from.get()
+	for len(m.staged)*from.Size < m.size {
+		c := from.Get()
 		if c == nil {
 			m.unstage()
 			return false
@@ -125,22 +127,22 @@ func (p *port) stageMove(m *move) bool {
 		m.staged = append(m.staged, c)
 	}
 	if m.op == ibv.Write {
-		m.eachStaged((*cursor).gather)
+		m.eachStaged((*card.Cursor).Gather)
 	}
 	return true
 }
 
 // eachStaged copies between the bounce buffers and the caller's.
-func (m *move) eachStaged(carry func(*cursor, []byte, [][]byte)) {
-	m.at = cursor{}
+func (m *move) eachStaged(carry func(*card.Cursor, []byte, [][]byte)) {
+	m.at = card.Cursor{}
 	for i, c := range m.staged {
-		carry(&m.at, c.buf[:min(len(c.buf), m.size-i*len(c.buf))], m.t.Local)
+		carry(&m.at, c.Buf[:min(len(c.Buf), m.size-i*len(c.Buf))], m.t.Local)
 	}
 }
 
 func (m *move) unstage() {
 	for _, c := range m.staged {
-		c.release()
+		c.Release()
 	}
 	m.staged = m.staged[:0]
 }
@@ -162,12 +164,12 @@ func (m *move) request(limit int) ibv.Request {
 		}
 	}
 	if len(m.staged) > 0 {
-		each := len(m.staged[0].buf)
+		each := len(m.staged[0].Buf)
 		c, offset := m.staged[m.posted/each], m.posted%each
-		n, r.Local, r.LKey = min(n, each-offset), c.addr+uint64(offset), c.lkey
+		n, r.Local, r.LKey = min(n, each-offset), c.Addr+uint64(offset), uint32(c.Key)
 	} else {
-		mr := m.entries[m.at.piece].Handle()
-		local := m.at.next(m.t.Local, n)
+		mr := m.entries[m.at.Piece].Handle()
+		local := m.at.Next(m.t.Local, n)
 		n, r.Local, r.LKey = len(local), mr.Addr(local), mr.LKey
 	}
 	r.Len = uint32(n)
@@ -197,7 +199,7 @@ func (l *link) finish(m *move) {
 		return
 	case m.atomic():
 		p.counts.atomics++
-		m.t.Old = binary.NativeEndian.Uint64(m.staged[0].buf)
+		m.t.Old = binary.NativeEndian.Uint64(m.staged[0].Buf)
 	case m.op == ibv.Write:
 		p.counts.writes++
 	case m.t.Kind == engine.Pull:
@@ -206,7 +208,7 @@ func (l *link) finish(m *move) {
 		p.counts.reads++
 	}
 	if m.op == ibv.Read {
-		m.eachStaged((*cursor).scatter)
+		m.eachStaged((*card.Cursor).Scatter)
 	}
 	p.release(m).Done()
 }

@@ -6,6 +6,8 @@ import (
 	"math"
 	"slices"
 
+	"github.com/weft-fabric/weft/prov/internal/card"
+
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/engine"
@@ -59,10 +61,7 @@ func (l *link) Offer(pieces [][]byte, key []byte) []byte {
 // expose gives an offer its spans, or reports false if the message is to be copied.
 func (l *link) expose(index uint32, pieces [][]byte) bool {
 	p, o := l.port, &l.offers.all[index]
-	size := 0
-	for _, piece := range pieces {
-		size += len(piece)
-	}
+	size := card.Length(pieces)
 	if !l.mayHaveLanes() {
 		return false
 	}
@@ -71,7 +70,7 @@ func (l *link) expose(index uint32, pieces [][]byte) bool {
 	}
 	// A link that has no lanes gets them only for a message that is worth registering.
 	if !l.offers.invited && size <= p.memory.copyLimit() && !p.memory.inUse(pieces) &&
-		p.copied.again(addressOf(pieces[0]), size, p.memory.copyLimit()) || !l.readyToOffer() {
+		p.copied.again(card.AddressOf(pieces[0]), size, p.memory.copyLimit()) || !l.readyToOffer() {
 		return false
 	}
 	var err error
@@ -164,11 +163,11 @@ func (l *link) startRevocation(index, id uint32) bool {
 	if n.want(); n.trouble != nil {
 		return false
 	}
-	bounce := p.small.get()
+	bounce := p.small.Get()
 	if bounce == nil {
 		return false
 	}
-	wire.PutRevocation(bounce.buf, id)
+	wire.PutRevocation(bounce.Buf, id)
 	m := p.spareMove()
 	m.op, m.staged, m.from, m.size = ibv.Read, append(m.staged, bounce), uint64(index)*wire.PlaceSize, wire.PlaceSize
 	m.key = wire.Key{Count: 1}
@@ -183,7 +182,7 @@ func (l *link) startRevocation(index, id uint32) bool {
 func (l *link) revocationEnded(m *move, answered bool) {
 	index := uint32(m.from / wire.PlaceSize)
 	o := &l.offers.all[index]
-	switch claimed, taken := wire.ParseClaim(m.staged[0].buf, o.id); {
+	switch claimed, taken := wire.ParseClaim(m.staged[0].Buf, o.id); {
 	case !answered:
 	case taken:
 		o.result = engine.Pulled

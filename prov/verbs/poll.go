@@ -61,18 +61,8 @@ func (l *link) requestID(q linkQueue, seq uint32) uint64 {
 	return uint64(l.serial)<<serialShift | uint64(q)<<queueShift | uint64(seq)
 }
 
-// After restAfter polls that found nothing, only one in restStride asks the
-// device, so that a quiet port does not slow an endpoint's other transports.
-const (
-	restAfter  = 4096
-	restStride = 16
-)
-
 func (p *port) Poll(thorough bool) bool {
-	if len(p.links) == 0 && p.held == 0 {
-		return false
-	}
-	if p.idlePolls++; p.idlePolls > restAfter && p.idlePolls%restStride != 0 && !thorough {
+	if len(p.links) == 0 && p.held == 0 || p.pace.Rests(thorough) {
 		return false
 	}
 	p.polling = true
@@ -90,10 +80,7 @@ func (p *port) Poll(thorough bool) bool {
 		p.settle()
 	}
 	p.polling = false
-	if found {
-		p.idlePolls = 0
-	}
-	p.pace.polled(thorough, p.idlePolls)
+	p.pace.Polled(thorough, found)
 	return found
 }
 
@@ -138,7 +125,7 @@ func (p *port) dispatch(n int) {
 		case ofLane:
 			l.lane.completed(seq, c)
 		case ofTarget:
-			if ahead, ok := l.target.ring.before(seq); ok && ahead == 0 {
+			if ahead, ok := l.target.ring.Before(seq); ok && ahead == 0 {
 				l.windowClosed(c.Status() == ibv.Success)
 			}
 		}
@@ -147,7 +134,7 @@ func (p *port) dispatch(n int) {
 
 // mark has the next poll, or the end of this one, settle l.
 func (p *port) mark(l *link) {
-	p.idlePolls = 0
+	p.pace.Expect()
 	if !l.marked {
 		l.marked = true
 		p.dirty = append(p.dirty, l)
@@ -187,7 +174,7 @@ func (p *port) Arm() bool {
 		q.armed = p.held == 0
 	}
 	if p.held > 0 || len(p.dirty) > 0 {
-		p.idlePolls = 0
+		p.pace.Expect()
 		return false
 	}
 	return true

@@ -10,6 +10,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/weft-fabric/weft/prov/internal/card"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/weft-fabric/weft/fabric"
@@ -29,9 +31,9 @@ type port struct {
 	broken  error  // the device has failed
 
 	// Small chunks serve both ways. Each link may count on a few, so they have no limit.
-	small, outgoing, incoming pool
-	smallOut                  int                                       // the small chunks that sends have
-	stage                     [maxSends*maxInline/smallChunk + 1]*chunk // for inline sends, which the post copies
+	small, outgoing, incoming card.Pool
+	smallOut                  int                                            // the small chunks that sends have
+	stage                     [maxSends*maxInline/smallChunk + 1]*card.Chunk // for inline sends, which the post copies
 	sharing                   sharing
 	copied                    copied
 	toldOfCopy, toldOfLane    bool
@@ -58,11 +60,10 @@ type port struct {
 	dirty  []*link // those with work for the end of a poll
 	ticker *engine.Timer
 
-	polling   bool
-	idlePolls uint
-	pace      pace
-	held      int // completions that Arm has taken, for the next Poll
-	taken     [32]ibv.Completion
+	polling bool
+	pace    card.Pace
+	held    int // completions that Arm has taken, for the next Poll
+	taken   [32]ibv.Completion
 	// Two batches, since an upcall may send while accesses are being gathered.
 	sendBatch    [maxSends]ibv.Request
 	accessBatch  [ibv.Batch]ibv.Request
@@ -81,13 +82,13 @@ type counts struct {
 func newPort(host *engine.Host, cfg Config, m *memory) *port {
 	p := &port{
 		host: host, cfg: cfg, adapter: m.adapter, memory: m, scope: rand.Uint32(), events: -1,
-		sizes:    sizesFor(&m.adapter.Device, host.Endpoint, cfg, lockLimit()),
+		sizes:    sizesFor(&m.adapter.Device, host.Endpoint, cfg, card.LockLimit()),
 		handlers: map[ibv.ID]func(ibv.CMEvent){}, links: map[*link]struct{}{}, byQP: map[uint32]*link{},
 	}
-	p.small = pool{memory: m, size: smallChunk, limit: math.MaxInt}
-	p.outgoing = pool{memory: m, size: p.sizes.chunk, limit: p.sizes.sendBuffers}
-	p.incoming = pool{memory: m, size: p.sizes.chunk, limit: p.sizes.receiveBuffers}
-	p.pace.software = isSoftware(p.adapter.Name)
+	p.small = card.Pool{Register: m.own(0), Size: smallChunk, Limit: math.MaxInt}
+	p.outgoing = card.Pool{Register: m.own(0), Size: p.sizes.chunk, Limit: p.sizes.sendBuffers}
+	p.incoming = card.Pool{Register: m.own(0), Size: p.sizes.chunk, Limit: p.sizes.receiveBuffers}
+	p.pace.Software = card.IsSoftware(p.adapter.Name)
 	p.ticker, p.sharing.timer = host.NewTimer(p.tick), host.NewTimer(p.recallIdle)
 	return p
 }
@@ -98,8 +99,8 @@ func (p *port) open() (err error) {
 		return err
 	}
 	for i := range p.stage {
-		if p.stage[i] = p.small.get(); p.stage[i] == nil {
-			return p.small.shortage
+		if p.stage[i] = p.small.Get(); p.stage[i] == nil {
+			return p.small.Shortage
 		}
 	}
 	if err := p.openQueues(); err != nil {
@@ -135,7 +136,7 @@ func (p *port) openQueues() (err error) {
 
 // cqGrowth is less where a large CQ would take too much of the locked memory.
 func (p *port) cqGrowth() int {
-	if lockLimit() < 32<<20 {
+	if card.LockLimit() < 32<<20 {
 		return cqGrowth / 2
 	}
 	return cqGrowth
@@ -180,7 +181,7 @@ func (p *port) Close() (err error) {
 	if p.channel != nil {
 		err = errors.Join(err, p.channel.Close())
 	}
-	return errors.Join(err, p.small.close(), p.outgoing.close(), p.incoming.close())
+	return errors.Join(err, p.small.Close(), p.outgoing.Close(), p.incoming.Close())
 }
 
 // note logs a failure to free something, which leaves nothing else to do.
@@ -198,8 +199,8 @@ func (p *port) Report(add func(name string, value uint64)) {
 		"pulls": c.pulls, "reads": c.reads, "writes": c.writes, "atomics": c.atomics,
 		"rdma_requests": c.requests, "fenced_requests": c.fenced, "windows": c.windows, "declined": c.declined, "copies": c.copies,
 		"revocations": c.revocations, "repairs": c.repairs, "probes": c.probes, "notifications": c.notifications,
-		"send_buffers": uint64(p.outgoing.total), "send_buffers_in_use": uint64(p.outgoing.inUse() + p.smallOut),
-		"receive_buffers": uint64(p.incoming.inUse()), "queue_pairs": uint64(len(p.byQP)), "cqs": uint64(pool.Total.CQs),
+		"send_buffers": uint64(p.outgoing.Total), "send_buffers_in_use": uint64(p.outgoing.InUse() + p.smallOut),
+		"receive_buffers": uint64(p.incoming.InUse()), "queue_pairs": uint64(len(p.byQP)), "cqs": uint64(pool.Total.CQs),
 
 		"cache.searches": cache.Searches, "cache.hits": cache.Hits, "cache.registrations": cache.Registrations,
 		"cache.merges": cache.Merges, "cache.evictions": cache.Evictions, "cache.invalidations": cache.Invalidations,

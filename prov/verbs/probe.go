@@ -28,11 +28,12 @@ func (l *link) postProbe() error {
 	if s.probe.flying {
 		return nil
 	}
-	s.probe.flying, s.probe.seq, s.probe.given = true, s.ring.tail, s.given
-	s.quiet, l.port.idlePolls = 0, 0
+	s.probe.flying, s.probe.seq, s.probe.given = true, s.ring.Tail, s.given
+	s.quiet = 0
+	l.port.pace.Expect()
 	return l.qp.Post([]ibv.Request{{
 		ID: l.requestID(ofProbe, 0), Op: ibv.Read, Flags: ibv.Signaled,
-		Local: sink.addr, LKey: sink.lkey, Len: 1, Remote: l.peer.Beacon, RKey: l.peer.BeaconKey,
+		Local: sink.Addr, LKey: uint32(sink.Key), Len: 1, Remote: l.peer.Beacon, RKey: l.peer.BeaconKey,
 	}})
 }
 
@@ -53,8 +54,8 @@ func (l *link) confirm() {
 func (l *link) probed(c *ibv.Completion) {
 	s := &l.stream
 	s.probe.flying = false
-	ahead := int(s.probe.seq - s.ring.head)
-	if s.probe.seq-s.ring.head > uint32(s.ring.len()) { // iWARP may end later sends first.
+	ahead := int(s.probe.seq - s.ring.Head)
+	if s.probe.seq-s.ring.Head > uint32(s.ring.Len()) { // iWARP may end later sends first.
 		ahead = 0
 	}
 	switch {

@@ -8,7 +8,8 @@ import (
 	"slices"
 	"sync"
 	"syscall"
-	"unsafe"
+
+	"github.com/weft-fabric/weft/prov/internal/card"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
@@ -97,9 +98,6 @@ func (r *remoteRegion) Close() error {
 	return r.memory.cache.Delete(r.entry)
 }
 
-// addressOf needs unsafe because buffers are found by address.
-func addressOf(buf []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(buf))) }
-
 // A regionIndex has the open remote regions, by address.
 type regionIndex struct {
 	mu      sync.Mutex
@@ -109,20 +107,20 @@ type regionIndex struct {
 
 // from returns the index of the first region that starts at addr or later.
 func (x *regionIndex) from(addr uintptr) int {
-	i, _ := slices.BinarySearchFunc(x.all, addr, func(r *remoteRegion, addr uintptr) int { return cmp.Compare(addressOf(r.buf), addr) })
+	i, _ := slices.BinarySearchFunc(x.all, addr, func(r *remoteRegion, addr uintptr) int { return cmp.Compare(card.AddressOf(r.buf), addr) })
 	return i
 }
 
 func (x *regionIndex) add(r *remoteRegion) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	x.all, x.longest = slices.Insert(x.all, x.from(addressOf(r.buf)), r), max(x.longest, len(r.buf))
+	x.all, x.longest = slices.Insert(x.all, x.from(card.AddressOf(r.buf)), r), max(x.longest, len(r.buf))
 }
 
 func (x *regionIndex) remove(r *remoteRegion) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	i := x.from(addressOf(r.buf))
+	i := x.from(card.AddressOf(r.buf))
 	i += slices.Index(x.all[i:], r)
 	if x.all = slices.Delete(x.all, i, i+1); len(x.all) == 0 {
 		x.longest = 0
@@ -133,12 +131,12 @@ func (x *regionIndex) remove(r *remoteRegion) {
 func (x *regionIndex) lend(buf []byte) bool {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	end := addressOf(buf) + uintptr(len(buf))
+	end := card.AddressOf(buf) + uintptr(len(buf))
 	for _, r := range x.all[x.from(end-min(end, uintptr(x.longest))):] {
-		if addressOf(r.buf) > addressOf(buf) {
+		if card.AddressOf(r.buf) > card.AddressOf(buf) {
 			break
 		}
-		if !r.lent && end <= addressOf(r.buf)+uintptr(len(r.buf)) {
+		if !r.lent && end <= card.AddressOf(r.buf)+uintptr(len(r.buf)) {
 			var err error
 			r.lent = true
 			r.local, err = r.memory.hold(r.buf)

@@ -88,7 +88,7 @@ func TestOfferEndsWithItsSend(t *testing.T) { offerEndsWithItsSend(t) }
 func offerEndsWithItsSend(t *testing.T) {
 	r := newRally(t, large)
 	sender, receiver := r.a.onlyLink(), r.b.onlyLink()
-	for start := time.Now(); sender.target.ring.len() > 0; {
+	for start := time.Now(); sender.target.ring.Len() > 0; {
 		require.NoError(t, r.a.Progress())
 		require.Less(t, time.Since(start), hangLimit)
 	}
@@ -96,7 +96,7 @@ func offerEndsWithItsSend(t *testing.T) {
 	readWith := func(key wire.Span) ibv.Status {
 		sink, done := &r.b.port.memory.sink, make([]ibv.Completion, 1)
 		require.NoError(t, receiver.lane.qp.Post([]ibv.Request{{
-			Op: ibv.Read, Flags: ibv.Signaled, Local: sink.addr, LKey: sink.lkey, Len: 1, Remote: key.Addr, RKey: key.RKey,
+			Op: ibv.Read, Flags: ibv.Signaled, Local: sink.Addr, LKey: uint32(sink.Key), Len: 1, Remote: key.Addr, RKey: key.RKey,
 		}}))
 		for start := time.Now(); ; {
 			n, err := receiver.laneLease.CQ().cq.Poll(done)

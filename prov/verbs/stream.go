@@ -3,13 +3,14 @@
 package verbs
 
 import (
+	"github.com/weft-fabric/weft/prov/internal/card"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 )
 
 // A stream is the sending half of a link's bytes.
 type stream struct {
-	ring     ring[send]
+	ring     card.Ring[send]
 	credits  credits
 	large    int  // the most bytes in a send to a large buffer
 	quiet    int  // the last requests in ring, which are not signalled
@@ -28,9 +29,9 @@ type stream struct {
 
 // A send is a posted request of the stream.
 type send struct {
-	owned *chunk // nil if it is inline
-	end   uint64 // given, after it
-	place uint16 // of the offer whose last window it opens, from 1
+	owned *card.Chunk // nil if it is inline
+	end   uint64      // given, after it
+	place uint16      // of the offer whose last window it opens, from 1
 }
 
 // smallSends is the most small chunks that sends take, beyond one for each link.
@@ -42,11 +43,7 @@ func (s *stream) waits() bool {
 }
 
 func (l *link) Send(pieces [][]byte) int {
-	total := 0
-	for _, piece := range pieces {
-		total += len(piece)
-	}
-	sent := 0
+	total, sent := card.Length(pieces), 0
 	if l.sendControls() && l.openWindows() {
 		sent = l.transmit(0, pieces, total)
 	}
@@ -57,14 +54,14 @@ func (l *link) Send(pieces [][]byte) int {
 // canSend reports whether there is room and credit for one more send.
 func (l *link) canSend() bool {
 	s := &l.stream
-	return l.established && l.err == nil && s.ring.room() > 0 && s.credits.count+min(l.inbox.owed.count, 1) > 1 && s.credits.count > 0
+	return l.established && l.err == nil && s.ring.Room() > 0 && s.credits.count+min(l.inbox.owed.count, 1) > 1 && s.credits.count > 0
 }
 
 // transmit posts the leading bytes in one batch. With none it posts one empty send.
 func (l *link) transmit(kind wire.Flags, pieces [][]byte, total int) (sent int) {
 	p, s := l.port, &l.stream
 	batch, owns := p.sendBatch[:0], false
-	var at cursor
+	var at card.Cursor
 	for (sent < total || len(batch) == 0) && l.canSend() {
 		fits := smallChunk
 		if s.credits.large&1 != 0 {
@@ -72,20 +69,20 @@ func (l *link) transmit(kind wire.Flags, pieces [][]byte, total int) (sent int) 
 		}
 		left := wire.HeaderSize + total - sent
 		into, owned := l.sendBuffer(min(left, fits), len(batch))
-		if len(into.buf) == 0 {
+		if len(into.Buf) == 0 {
 			break
 		}
 		s.credits.pop(1)
 		grant := min(l.inbox.owed.count, wire.MaxCredits)
 		hungry := total > 0 && (s.credits.count <= 1 || fits < min(left, s.large))
-		wire.Header{Flags: kind | s.flags | when(hungry, wire.Hungry), Credits: uint8(grant), Large: uint16(l.inbox.owed.pop(grant))}.Put(into.buf)
+		wire.Header{Flags: kind | s.flags | when(hungry, wire.Hungry), Credits: uint8(grant), Large: uint16(l.inbox.owed.pop(grant))}.Put(into.Buf)
 		s.flags = 0
-		payload := into.buf[wire.HeaderSize:]
-		at.gather(payload, pieces)
+		payload := into.Buf[wire.HeaderSize:]
+		at.Gather(payload, pieces)
 		if sent += len(payload); kind == 0 {
 			s.given += uint64(len(payload))
 		}
-		r := ibv.Request{ID: l.requestID(ofStream, s.ring.push(send{owned: owned, end: s.given})), Op: ibv.Send, Local: into.addr, Len: uint32(len(into.buf)), LKey: into.lkey}
+		r := ibv.Request{ID: l.requestID(ofStream, s.ring.Push(send{owned: owned, end: s.given})), Op: ibv.Send, Local: into.Addr, Len: uint32(len(into.Buf)), LKey: uint32(into.Key)}
 		if owns = owns || owned != nil; owned == nil {
 			r.Flags = ibv.Inline
 			p.counts.inline++
@@ -101,7 +98,7 @@ func (l *link) transmit(kind wire.Flags, pieces [][]byte, total int) (sent int) 
 		return 0
 	}
 	// A completion is needed to free chunks and room. To learn the rest, there is the probe.
-	if s.quiet += len(batch); owns || 2*s.quiet >= s.ring.depth || s.ring.room() == 0 || !s.mayProbe {
+	if s.quiet += len(batch); owns || 2*s.quiet >= s.ring.Depth || s.ring.Room() == 0 || !s.mayProbe {
 		batch[len(batch)-1].Flags |= ibv.Signaled
 		s.quiet = 0
 		p.counts.signals++
@@ -114,37 +111,37 @@ func (l *link) transmit(kind wire.Flags, pieces [][]byte, total int) (sent int) 
 }
 
 // sendBuffer returns memory for a send of up to n bytes, or none if it is better to wait.
-func (l *link) sendBuffer(n, inBatch int) (into chunk, owned *chunk) {
+func (l *link) sendBuffer(n, inBatch int) (into card.Chunk, owned *card.Chunk) {
 	p, s := l.port, &l.stream
 	if n > l.qp.Inline {
 		if n > smallChunk {
-			owned = p.outgoing.get()
+			owned = p.outgoing.Get()
 		}
 		// A link that has no chunk in flight gets one, so that silent peers hold up no other.
-		if owned == nil && (s.buffered == 0 || p.smallOut < smallSends && (n <= smallChunk || p.outgoing.total == 0)) {
-			if owned = p.small.get(); owned != nil {
+		if owned == nil && (s.buffered == 0 || p.smallOut < smallSends && (n <= smallChunk || p.outgoing.Total == 0)) {
+			if owned = p.small.Get(); owned != nil {
 				p.smallOut++
 			}
 		}
 		if owned != nil {
 			s.buffered++
-			return owned.part(0, min(n, len(owned.buf))), owned
+			return owned.Part(0, min(n, len(owned.Buf))), owned
 		}
 		if s.buffered > 0 {
-			return chunk{}, nil
+			return card.Chunk{}, nil
 		}
 		// Without bounce buffers the stream still moves, in small steps.
 		if n = l.qp.Inline; n < wire.HeaderSize+wire.ControlSize {
-			l.fail(p.small.shortage)
-			return chunk{}, nil
+			l.fail(p.small.Shortage)
+			return card.Chunk{}, nil
 		}
 	}
 	const each = smallChunk / maxInline
-	return p.stage[inBatch/each].part(inBatch%each*maxInline, n), nil
+	return p.stage[inBatch/each].Part(inBatch%each*maxInline, n), nil
 }
 
 func (l *link) post(qp *ibv.QP, batch []ibv.Request) {
-	l.port.idlePolls = 0
+	l.port.pace.Expect()
 	if err := qp.Post(batch); err != nil {
 		l.fail(err)
 	}
@@ -175,8 +172,8 @@ func (l *link) advanceStream() {
 		if s.recalled = s.recalled && s.credits.large != 0; s.flags == 0 && !s.recalled && !l.inbox.grantDue() {
 			break
 		}
-		before := s.ring.tail
-		if l.transmit(0, nil, 0); s.ring.tail == before {
+		before := s.ring.Tail
+		if l.transmit(0, nil, 0); s.ring.Tail == before {
 			break
 		}
 	}
@@ -184,7 +181,7 @@ func (l *link) advanceStream() {
 
 func (l *link) sent(seq uint32, c *ibv.Completion) {
 	s := &l.stream
-	ahead, ok := s.ring.before(seq)
+	ahead, ok := s.ring.Before(seq)
 	switch {
 	case !ok || s.probe.flushed:
 	case c.Status() != ibv.Success:
@@ -209,14 +206,14 @@ func (l *link) retire(n int, acked bool) {
 			l.windowsOpened(uint32(done.place - 1))
 		}
 	}
-	s.quiet = min(s.quiet, s.ring.len())
+	s.quiet = min(s.quiet, s.ring.Len())
 }
 
 func (l *link) popSend() send {
-	done := l.stream.ring.pop()
+	done := l.stream.ring.Pop()
 	if c := done.owned; c != nil {
 		l.stream.buffered--
-		if c.release(); c.home == &l.port.small {
+		if c.Release(); c.Home == &l.port.small {
 			l.port.smallOut--
 		}
 	}

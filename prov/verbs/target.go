@@ -5,6 +5,8 @@ package verbs
 import (
 	"math/rand/v2"
 
+	"github.com/weft-fabric/weft/prov/internal/card"
+
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 )
@@ -12,8 +14,8 @@ import (
 // A target is the far end of the peer's lane. It sends nothing of its own.
 type target struct {
 	qp       *ibv.QP
-	ring     ring[uint32]  // the offers whose windows it is closing
-	question *wire.Control // waits for admission
+	ring     card.Ring[uint32] // the offers whose windows it is closing
+	question *wire.Control     // waits for admission
 }
 
 // serve answers the peer's latest request for a lane, once the peer is admitted.
@@ -43,7 +45,7 @@ func (l *link) openTarget(asked *wire.Control) (_ *wire.Control, err error) {
 		return nil, err
 	}
 	reads, psn := min(int(asked.Reads), p.adapter.MaxReadsIn, maxReads), rand.Uint32()
-	board := spanOf(l.board.entry, l.board.buf)
+	board := l.board.span
 	return &wire.Control{Step: wire.Answer, Reads: uint8(reads), QP: t.qp.Number, PSN: psn, Board: board.Addr, BoardKey: board.RKey},
 		l.pair(t.qp, ibv.Pairing{
 			Remote: asked.QP, RecvPSN: asked.PSN, SendPSN: psn, ReadsIn: reads,
@@ -53,7 +55,7 @@ func (l *link) openTarget(asked *wire.Control) (_ *wire.Control, err error) {
 
 func (l *link) closeTarget() {
 	l.destroyQP(&l.target.qp)
-	for l.target.ring.len() > 0 {
+	for l.target.ring.Len() > 0 {
 		l.windowClosed(false)
 	}
 }

@@ -25,7 +25,7 @@ func (l *link) planWindows(index uint32, pieces [][]byte) bool {
 			}
 		}
 		o.spans[i] = spanOf(o.held[i], piece)
-		o.spans[i].RKey = o.windows[i].NextKey(p.pace.software)
+		o.spans[i].RKey = o.windows[i].NextKey(p.pace.Software)
 	}
 	o.opening, l.offers.closed = true, append(l.offers.closed, index)
 	return true
@@ -35,7 +35,7 @@ func (l *link) planWindows(index uint32, pieces [][]byte) bool {
 func (l *link) openWindows() bool {
 	p, s, t := l.port, &l.stream, &l.offers
 	for len(t.closed) > 0 {
-		if s.ring.room() == 0 || l.err != nil {
+		if s.ring.Room() == 0 || l.err != nil {
 			return false
 		}
 		index := t.closed[0]
@@ -44,10 +44,11 @@ func (l *link) openWindows() bool {
 		if o.opened++; o.opened == len(o.held) {
 			t.closed, posted.place = slices.Delete(t.closed, 0, 1), uint16(index+1)
 		}
-		s.quiet, p.idlePolls = 0, 0
+		s.quiet = 0
+		p.pace.Expect()
 		p.counts.windows++
-		id := l.requestID(ofStream, s.ring.push(posted))
-		if err := o.windows[i].Open(l.qp, id, o.held[i].Handle(), o.spans[i].Addr, o.spans[i].Len, p.pace.software); err != nil {
+		id := l.requestID(ofStream, s.ring.Push(posted))
+		if err := o.windows[i].Open(l.qp, id, o.held[i].Handle(), o.spans[i].Addr, o.spans[i].Len, p.pace.Software); err != nil {
 			l.fail(err)
 		}
 	}
@@ -64,15 +65,15 @@ func (l *link) windowsOpened(index uint32) {
 // closeWindows revokes the keys of an offer that has ended.
 func (l *link) closeWindows(index uint32) {
 	t, o := &l.target, &l.offers.all[index]
-	if o.opened > 0 && (t.qp == nil || t.ring.room() < o.opened) {
+	if o.opened > 0 && (t.qp == nil || t.ring.Room() < o.opened) {
 		l.destroyWindows(o)
 	}
 	if o.opened == 0 {
 		l.endOffer(index)
 	}
 	for i := range o.opened {
-		l.port.idlePolls = 0
-		if err := o.windows[i].Close(t.qp, l.requestID(ofTarget, t.ring.push(index)), o.held[i].Handle()); err != nil {
+		l.port.pace.Expect()
+		if err := o.windows[i].Close(t.qp, l.requestID(ofTarget, t.ring.Push(index)), o.held[i].Handle()); err != nil {
 			l.fail(err)
 		}
 	}
@@ -81,7 +82,7 @@ func (l *link) closeWindows(index uint32) {
 // windowClosed takes the oldest request of the target. It fails if a refused access of the
 // peer's has broken the queue pair.
 func (l *link) windowClosed(succeeded bool) {
-	index := l.target.ring.pop()
+	index := l.target.ring.Pop()
 	o := &l.offers.all[index]
 	i := len(o.held) - o.opened
 	if !succeeded {

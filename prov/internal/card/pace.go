@@ -1,6 +1,4 @@
-//go:build verbs && cgo
-
-package verbs
+package card
 
 import (
 	"os"
@@ -12,6 +10,11 @@ import (
 // A caller that polls without pause has to get along with two schedulers.
 
 const (
+	// After restAfter polls that found nothing, only one in restStride asks the
+	// device, so that a quiet port does not slow an endpoint's other transports.
+	restAfter  = 4096
+	restStride = 16
+
 	// Go's monitor thread takes the processor from a goroutine that has run for
 	// 10 ms and is found in a cgo call, as a poller always is, and then checks
 	// again every 20 µs. Rescheduling by choice, before that, keeps it away.
@@ -24,25 +27,41 @@ const (
 	yieldPolls  = 1024 // after so many idle ones, nothing is on its way
 )
 
-type pace struct {
-	software      bool
+// A Pace spaces a port's polls.
+type Pace struct {
+	Software bool // see IsSoftware
+
+	idle          uint
 	polls, sweeps int
 }
 
-// isSoftware reports whether a device is a driver on top of a network interface, like Soft-RoCE.
-func isSoftware(device string) bool {
+// IsSoftware reports whether an RDMA device is a driver on top of a network interface, like Soft-RoCE.
+func IsSoftware(device string) bool {
 	_, err := os.Stat("/sys/class/infiniband/" + device + "/parent")
 	return err == nil
 }
 
-func (p *pace) polled(thorough bool, idlePolls uint) {
+// Expect says that there may soon be work.
+func (p *Pace) Expect() { p.idle = 0 }
+
+// Rests starts a poll, and reports whether it is to leave the device alone.
+func (p *Pace) Rests(thorough bool) bool {
+	p.idle++
+	return p.idle > restAfter && p.idle%restStride != 0 && !thorough
+}
+
+// Polled ends any other.
+func (p *Pace) Polled(thorough, found bool) {
+	if found {
+		p.idle = 0
+	}
 	if p.polls++; thorough {
 		if p.sweeps++; p.sweeps >= breathSweeps && p.polls >= breathPolls {
 			p.polls, p.sweeps = 0, 0
 			runtime.Gosched()
 		}
 	}
-	if p.software && idlePolls%yieldStride == yieldStride-1 && idlePolls < yieldPolls {
+	if p.Software && p.idle%yieldStride == yieldStride-1 && p.idle < yieldPolls {
 		sys.Yield()
 	}
 }
