@@ -37,9 +37,9 @@ func (c *DomainConfig) fillFromEnvironment() error {
 		env.Fill(&c.PeerTimeout, env.PeerTimeout, "a time such as 30s", env.ParseDuration),
 		env.Fill(&c.ConnectTimeout, env.ConnectTimeout, "a time such as 10s", env.ParseDuration),
 		env.Fill(&c.Linger, env.Linger, "a time such as 5s", env.ParseDuration),
-		env.Fill(&c.UnexpectedBytes, env.UnexpectedBytes, "a size above 0, such as 64M", parseSize),
+		env.Fill(&c.UnexpectedBytes, env.UnexpectedBytes, "a size above 0, such as 64M", env.ParseSize),
 		env.Fill(&c.CacheEntries, env.CacheEntries, "a count, or 0 for no cache", parseEntries),
-		env.Fill(&c.CacheBytes, env.CacheBytes, "a size above 0, such as 1G", parseSize),
+		env.Fill(&c.CacheBytes, env.CacheBytes, "a size above 0, such as 1G", env.ParseSize),
 		env.Fill(&c.Encrypt, env.Encrypt, "on or off", env.ParseSwitch),
 	)
 	warnOfTypos(c.Logger)
@@ -96,11 +96,6 @@ func parseLogger(s string) (*slog.Logger, bool) {
 		return nil, false
 	}
 	return slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})), true
-}
-
-func parseSize(s string) (int, bool) {
-	n, err := units.ParseSize(s)
-	return n, err == nil && n > 0
 }
 
 func parseEntries(s string) (int, bool) {

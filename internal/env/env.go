@@ -6,6 +6,8 @@ import (
 	"os"
 	"strings"
 	"time"
+
+	"github.com/weft-fabric/weft/internal/units"
 )
 
 // A Variable is the name of one. Each is also in [Known].
@@ -46,6 +48,14 @@ const (
 	VerbsOwnCQ          Variable = "WEFT_VERBS_OWN_CQ"
 	VerbsMonitor        Variable = "WEFT_VERBS_MONITOR"
 	VerbsMaxMappings    Variable = "WEFT_VERBS_MAX_MAPPINGS"
+)
+
+// Those of package ofi.
+const (
+	OFIProvider  Variable = "WEFT_OFI_PROVIDER"
+	OFIDevice    Variable = "WEFT_OFI_DEVICE"
+	OFICopyLimit Variable = "WEFT_OFI_COPY_LIMIT"
+	OFIMimic     Variable = "WEFT_OFI_MIMIC"
 )
 
 // Those of package comm.
@@ -93,6 +103,12 @@ func ParseText(s string) (string, bool) { return s, true }
 func ParseDuration(s string) (time.Duration, bool) {
 	d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(s, " ", "")))
 	return d, err == nil && d > 0
+}
+
+// ParseSize takes a number of bytes above 0.
+func ParseSize(s string) (int, bool) {
+	n, err := units.ParseSize(s)
+	return n, err == nil && n > 0
 }
 
 // ParseSwitch takes on or off, in the usual words.

@@ -46,6 +46,11 @@ var Known = []Entry{
 	{Name: VerbsMonitor, Default: "auto"},
 	{Name: VerbsMaxMappings, Default: "4096"},
 
+	{Name: OFIProvider, Default: "the first of efa, cxi, opx and verbs"},
+	{Name: OFIDevice, Default: "by the interface, or in turn"},
+	{Name: OFICopyLimit, Default: "256K"},
+	{Name: OFIMimic, Default: "none"},
+
 	{Name: ReportAfter},
 	{Name: Profile},
 	{Name: ReduceOrder, Default: "ranks"},

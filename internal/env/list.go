@@ -35,7 +35,7 @@ func ParseChoice(text string) (wanted, unwanted []string, err error) {
 }
 
 // builtIn are the transports that any provider lets a list name, since one setting serves them all.
-var builtIn = []string{"shm", "verbs", "sockets"}
+var builtIn = []string{"shm", "verbs", "ofi", "sockets"}
 
 // LeftOut returns the transports that a list rules out, of weft's own and the further ones. An empty text allows all.
 func LeftOut(text string, further ...string) (names []string, err error) {

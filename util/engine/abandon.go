@@ -100,6 +100,9 @@ func (l *link) abandonOverdue() {
 			l.out.CopyLent()
 			copied = true
 		}
+		if o.flow == nil && !moves {
+			l.fetchInstead(o)
+		}
 		switch {
 		case !o.deservesToFinish(moves) && l.abandon(o):
 			c.silent, c.silence = true, l.in.received
@@ -180,6 +183,7 @@ func (l *link) abandonSend(o *operation) bool {
 		return false
 	}
 	if g := l.standInFor(o); result == Pulled {
+		g.extra.promised = l.via.pullsNeedSender && !o.ch.expendable // the receiver may have given up meanwhile
 		o.complete(nil)
 	} else {
 		g.sendAbort()

@@ -44,6 +44,7 @@ const (
 	connDraining                   // delivers what was sent, and ignores what comes
 	connDead                       // about to be closed
 	connClosed
+	connLent // to another transport, from its dial or its first byte: see borrow.go
 )
 
 // A Conn is the engine, as one [Link] sees it. Its methods are the upcalls.
@@ -64,6 +65,7 @@ type Conn struct {
 	unsent    []byte // of the handshake, which wait for Writable
 
 	inConns, inIncoming container.Node[Conn]
+	borrower            Upcalls
 
 	carried       *link // whose last bytes it drains
 	drainTick     time.Duration
@@ -86,7 +88,9 @@ func (c *Conn) attach(l Link) {
 
 // Up says that a dialed link is connected.
 func (c *Conn) Up() {
-	if c.state == connDialing {
+	if c.state == connLent {
+		c.borrower.Up()
+	} else if c.state == connDialing {
 		c.state = connHandshake
 		c.search.connected(c)
 	}
@@ -108,6 +112,8 @@ func (c *Conn) receivePlain(data []byte) {
 	switch {
 	case c.state == connAdmitted:
 		c.link.receive(data)
+	case c.state == connLent:
+		c.borrower.Receive(data)
 	case c.carried != nil:
 		c.carried.awaitGoodbye(c, data)
 	default:
@@ -162,6 +168,9 @@ func (c *Conn) placed(n int) {
 
 // Writable says that Send may take more, after a short count.
 func (c *Conn) Writable() {
+	if c.state == connLent {
+		c.borrower.Writable()
+	}
 	if c.tls != nil && c.state < connDead {
 		c.tls.writable()
 	}
@@ -173,9 +182,21 @@ func (c *Conn) Writable() {
 	}
 }
 
+// Released says that [Holder.Held] has fallen.
+func (c *Conn) Released() {
+	if l := c.link; c.state == connAdmitted && l.err == nil {
+		l.endSent()
+		l.releaseIfIdle()
+	}
+}
+
 // Down says that the link is broken, or could not be made, after all that came
 // from the peer has been received. The cause is io.EOF if the peer closed it.
 func (c *Conn) Down(cause error) {
+	if c.state == connLent {
+		c.borrower.Down(cause)
+		return
+	}
 	if cause == nil || cause == io.EOF { //nolint:errorlint // a wrapped one says more
 		cause = errHungUp
 	}

@@ -43,7 +43,8 @@ const (
 type Stopper interface {
 	// Stop ends a transfer with no upcall, and reports whether it could. It cannot if
 	// the buffers are still in use, or if a write or an atomic may have taken effect.
-	// A read or a pull that it cannot end now may end early, in Decline.
+	// A read or a pull that it cannot end now may end early, in Decline. So may a write, in
+	// Fail with [fabric.ErrUnconfirmed], if nothing that comes later can pass its remains.
 	Stop(*Transfer) bool
 }
 

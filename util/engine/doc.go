@@ -7,8 +7,9 @@
 // domain, [Port] for each endpoint, and [Link] for each connection. A link is a
 // reliable, ordered stream of bytes, which the medium may cut anywhere. These
 // four never gain a method. Anything more is an optional interface: [Admitter],
-// [Framer], [Tracker], [Offerer], [Revoker], [Mover], [Stopper], [Registrar],
-// [BarrierPort], [DatagramDevice] and [Reporter].
+// [Framer], [Holder], [Tracker], [Offerer], [Revoker], [Mover], [Stopper], [Registrar],
+// [BarrierPort], [DatagramDevice] and [Reporter]. A medium with no connections of its
+// own can use another's, by [Host.Borrow].
 //
 // # Calls and upcalls
 //
@@ -20,7 +21,7 @@
 // do so only from inside Port.Poll, a [Watcher] or a [Timer], and it may end a
 // transfer from inside Mover.Start too. So a failure that Send finds is kept for
 // the next poll. From inside an upcall the engine may call Send, SendFrame, Admit,
-// Outstanding, Offer, Retract, Start and Stop, but never Dial, Shutdown or Close.
+// Held, Outstanding, Offer, Retract, Start and Stop, but never Dial, Shutdown or Close.
 //
 // # Reading the engine
 //

@@ -36,6 +36,7 @@ type admission struct {
 	acceptor  *handshake.Acceptor
 	applicant *handshake.Applicant // once it has proved itself
 	request   *connection          // that it has asked for, in connWaiting
+	spoke     bool
 
 	inquiring bool   // it waits for inquiries, in connWaiting
 	oldLink   *link  // that it waits for, in connWaiting
@@ -67,6 +68,11 @@ func (c *Conn) flushHandshake() {
 
 // receiveHandshake takes bytes that come before admission. Frames may follow them.
 func (c *Conn) receiveHandshake(data []byte) {
+	if a := c.admission; a != nil && !a.spoke && len(data) > 0 {
+		if a.spoke = true; c.lend(data) {
+			return
+		}
+	}
 	for before := c.tls; len(data) > 0 && c.state < connAdmitted && (c.link == nil || c.link.err == nil); {
 		if c.dialer != nil {
 			data = c.receiveAsDialer(data)

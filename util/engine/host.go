@@ -25,6 +25,7 @@ type Host struct {
 	name   string
 	traits Traits
 	port   Port
+	loan   *Loan // for which its port accepts connections too
 }
 
 // Watch has progress calls run ready while fd has any of the epoll events, and

@@ -64,7 +64,9 @@ type carrier struct {
 	offerer Offerer
 	mover   Mover
 	tracker Tracker
+	holder  Holder
 
+	pullsNeedSender           bool
 	raisedLimit, awaitedLimit int // see Traits.EagerLimit; never below the link's own
 
 	label    string // its description, which outlasts it
@@ -113,7 +115,8 @@ func (l *link) establish(c *Conn, v handshake.Version, t handshake.Terms) {
 	ep, traits := l.ep, c.host.traits
 	l.finishSetup(c, t)
 	l.conn, l.up, l.version, l.peer.lost = c, true, v, nil
-	l.via = carrier{Link: c.wire}
+	l.via = carrier{Link: c.wire, pullsNeedSender: traits.PullsNeedSender}
+	l.via.holder, _ = c.wire.(Holder)
 	l.via.framer, _ = c.wire.(Framer)
 	l.via.offerer, _ = c.wire.(Offerer)
 	l.via.mover, _ = c.wire.(Mover)
@@ -185,6 +188,10 @@ func (l *link) fail(err error) {
 // end is fail by this side's choice: what has been sent still arrives.
 func (l *link) end(err error) {
 	if l.err == nil {
+		if l.via.holder != nil { // its Shutdown sees to the rest
+			l.via.holder = nil
+			l.endSent()
+		}
 		if !l.ep.closing { // Close has said it already
 			l.sayGoodbye()
 		}

@@ -81,10 +81,13 @@ func (l *link) countInjects() {
 	}
 }
 
-// releaseOutput gives back the memory of an empty output, so that an idle link holds none.
-func (l *link) releaseOutput() {
+// releaseIfIdle gives back the memory of an empty output, so that an idle link holds none.
+func (l *link) releaseIfIdle() {
 	const keptLists = 64
 	out, spare := &l.out, &l.ep.spareInjects
+	if out.Len() > 0 || out.Deferred() || len(out.injects) > 0 {
+		return
+	}
 	out.Release()
 	if out.injects != nil && len(*spare) < keptLists {
 		*spare = append(*spare, out.injects)
@@ -236,16 +239,18 @@ func (l *link) Flush() {
 		l.endSent()
 	}
 	l.countInjects()
-	if out.Len() == 0 && !out.Deferred() {
-		l.releaseOutput()
-	}
+	l.releaseIfIdle()
 }
 
 // endSent moves on the injects and operations whose bytes the transport has.
 func (l *link) endSent() {
 	out := &l.out
+	gone := out.Given()
+	if h := l.via.holder; h != nil {
+		gone -= min(gone, sendbuf.Position(h.Held()))
+	}
 	sent := len(out.injects)
-	for sent > 0 && !out.Sent(out.injects[sent-1].end) {
+	for sent > 0 && out.injects[sent-1].end > gone {
 		sent--
 	}
 	for _, i := range slices.Backward(out.injects[:sent]) {
@@ -259,7 +264,7 @@ func (l *link) endSent() {
 	}
 	out.injects = out.injects[:copy(out.injects, out.injects[sent:])]
 
-	for o := out.leaving.First(); o != nil && out.Sent(o.end); o = out.leaving.First() {
+	for o := out.leaving.First(); o != nil && o.end <= gone; o = out.leaving.First() {
 		switch {
 		case o.ch == nil:
 			l.finishServing(o)

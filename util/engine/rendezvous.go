@@ -170,7 +170,10 @@ func (l *link) named(h wire.Header) *operation {
 func (l *link) onFetch(h wire.Header) {
 	o := l.named(h)
 	if o != nil && o.state == opStandIn {
-		return // the abort is on its way
+		if o.kind == fabric.OpSend {
+			o.cannotRepeat()
+		}
+		return
 	}
 	if o == nil || o.state != opAnnounced || h.Wanted() == 0 && l.version == handshake.Version1 || h.Wanted() > uint64(o.size) {
 		l.violate("a request for a message that was not announced")

@@ -155,6 +155,9 @@ func (l *link) sendNow(h wire.Header, payload []byte) bool {
 // sendPieces is the rest of sendNow. If the transport takes only a part of the
 // frame, the same frame must be queued next.
 func (l *link) sendPieces(h wire.Header, payload []byte) bool {
+	if l.via.holder != nil { // the send would not be complete
+		return false
+	}
 	out := &l.out
 	lone := &l.ep.lone
 	h.Put(lone.frame[:])

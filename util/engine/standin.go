@@ -201,10 +201,17 @@ func (l *link) onPutBack(h wire.Header) {
 		o.kept = false
 		o.rewind()
 		o.enter(&l.active, opAnnounced)
-	case !o.extra.aborted:
-		o.sendAbort()
-		if o.extra.promised {
-			l.noteLost(fmt.Errorf("%w on both sides, when it had left and not yet arrived", fabric.ErrCanceled), nil)
-		}
+	default:
+		o.cannotRepeat()
+	}
+}
+
+// cannotRepeat answers a receiver that wants the message of a stand-in's send once more.
+func (g *operation) cannotRepeat() {
+	if g.extra.aborted {
+		return // the abort is on its way
+	}
+	if g.sendAbort(); g.extra.promised {
+		g.link.noteLost(fmt.Errorf("%w on both sides, when it had left and not yet arrived", fabric.ErrCanceled), nil)
 	}
 }

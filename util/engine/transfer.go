@@ -27,6 +27,21 @@ func (l *link) stop(o *operation) bool {
 	return ok && s.Stop(&o.extra.transfer)
 }
 
+// fetchInstead goes on in frames with a pull that needs its sender, if the transport can give it up.
+func (l *link) fetchInstead(o *operation) {
+	if o.state == opMoving && l.via.pullsNeedSender && !o.match.aborted && l.err == nil && l.stop(o) {
+		o.extra.transfer.op = nil
+		l.fetch(o)
+	}
+}
+
+// Advanced says that a part of the transfer has been done, so that its peer does not pass for paused.
+func (t *Transfer) Advanced() {
+	if t.op != nil {
+		t.op.link.activity++
+	}
+}
+
 // take returns the transfer's operation, or nil if its link has failed and will end it.
 func (t *Transfer) take() *operation {
 	o := t.op

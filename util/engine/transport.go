@@ -31,6 +31,9 @@ type Traits struct {
 	Coalesce bool
 	// DeviceAtomics says that its links' [Mover] does FetchAdd and CompareSwap.
 	DeviceAtomics bool
+	// PullsNeedSender says that a pull ends only with the help of the sender's process. If that
+	// pauses, the engine has the [Stopper] give the pull up, and goes on in frames.
+	PullsNeedSender bool
 	// Batch is the number of bytes of large payloads that the engine offers to
 	// one call of Send. Small frames wait behind that much. Default 1 MiB.
 	Batch int
@@ -90,8 +93,8 @@ type Target struct {
 type Link interface {
 	// Send hands the medium as many leading bytes of the pieces as it can take
 	// now, and returns their number. It keeps no reference to them, and they
-	// travel with no further call. No piece is empty. After a short count, the
-	// engine sends nothing until Conn.Writable.
+	// travel with no further call, unless the link is a [Holder]. No piece is empty.
+	// After a short count, the engine sends nothing until Conn.Writable.
 	Send(pieces [][]byte) int
 	// Shutdown says that nothing more will be sent, and reports whether all that
 	// was sent would reach the peer if the link were closed now. The engine asks
@@ -120,6 +123,15 @@ type Framer interface {
 	// or, if it returns false, nothing, and then they go through Send. The upper
 	// half of a is the payload's length. See [Conn.ReceiveFrame].
 	SendFrame(a, b, c, d uint64, payload []byte) bool
+}
+
+// A Holder is a [Link] whose medium may need further polls to move what Send has taken.
+// A send completes only when its bytes are no longer held. Those that are held at
+// Shutdown count as sent. A Holder's transport must refuse [fabric.DomainConfig.Encrypt].
+type Holder interface {
+	// Held counts the last bytes given to Send that still depend on this process. When it
+	// falls, [Conn.Released] follows, before any answer to those bytes is received.
+	Held() int
 }
 
 // A Tracker is a [Link] that knows how far its bytes have come. Over any other, what a

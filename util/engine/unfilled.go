@@ -229,6 +229,9 @@ func (q *matchQueue) freeFromPaused() {
 		freed, full []*operation
 	)
 	for o := range q.unfilled.Backward() {
+		if o.senderPaused() {
+			o.link.fetchInstead(o)
+		}
 		switch {
 		case o.senderPaused() && o.canPutBack() && !anyDependsOn(staying, o):
 			freed = append(o.appendHeldAfter(freed), o)
