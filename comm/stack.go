@@ -28,10 +28,16 @@ func panicPlace() (place string, panicking bool) {
 	return "an unknown place", panicking
 }
 
-// somePanic reports whether any goroutine is running deferred calls for a panic.
+// somePanic reports whether any goroutine is in a panic. The profile's text will not do: it leaves
+// out the runtime's innermost frames, which between two deferred calls include the panic's.
 func somePanic() bool {
-	return slices.ContainsFunc(stacks(), func(s stack) bool {
-		return slices.ContainsFunc(s.frames, func(f frame) bool { return f.function == panicFunction })
+	var records []runtime.StackRecord
+	n, complete := runtime.GoroutineProfile(nil)
+	for ; !complete; n, complete = runtime.GoroutineProfile(records) {
+		records = make([]runtime.StackRecord, 2*n)
+	}
+	return slices.ContainsFunc(records[:n], func(r runtime.StackRecord) bool {
+		return slices.ContainsFunc(r.Stack(), func(pc uintptr) bool { return runtime.FuncForPC(pc-1).Name() == panicFunction })
 	})
 }
 
