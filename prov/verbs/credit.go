@@ -112,7 +112,7 @@ func (l *link) refill() error {
 		in.owed.push(1, large)
 		batch = append(batch, ibv.Receive{ID: l.requestID(ofInbox, in.ring.Push(c)), Local: c.Addr, Len: uint32(len(c.Buf)), LKey: uint32(c.Key)})
 	}
-	if in.ring.Len() < 2 {
+	if in.ring.Len() < 2+2*p.sizes.farewells {
 		return p.small.Shortage
 	}
 	if len(batch) == 0 {

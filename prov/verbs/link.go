@@ -42,6 +42,7 @@ type link struct {
 	err              error // why it must go down
 	ended            bool  // it is down or closed: no upcall follows
 	closed           bool
+	leaving          bool // it is closed, and waits for its farewell to arrive
 	garbled          bool // a send was malformed, so those after it mean nothing
 	marked           bool // it is in port.dirty
 	heard            bool // since the last tick
@@ -174,7 +175,9 @@ func (l *link) Admit() error {
 }
 
 func (l *link) onTimer() {
-	if l.stream.probe.halted {
+	if l.leaving {
+		l.free()
+	} else if l.stream.probe.halted {
 		l.stream.probe.flushed = true
 		l.port.mark(l)
 	} else if l.err == nil {
@@ -255,11 +258,10 @@ func (l *link) Close() {
 		return
 	}
 	l.closed, l.ended = true, true
-	l.sayFarewell()
 	l.timer.Stop()
 	l.leaveHalfOpen()
 	// The kernel would make the caller wait for the end of an iWARP request.
-	if !l.requested || !l.port.adapter.IWARP {
+	if !l.port.adapter.IWARP || !l.requested && !l.sayFarewell() {
 		l.free()
 	}
 }
@@ -267,6 +269,11 @@ func (l *link) Close() {
 // free may be called again.
 func (l *link) free() {
 	p := l.port
+	if l.leaving {
+		l.leaving = false
+		p.leaving--
+		l.timer.Stop()
+	}
 	p.dropID(&l.id)
 	p.dropID(&l.knocker)
 	// The queue pairs go first: until then the device may touch the buffers.

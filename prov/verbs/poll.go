@@ -55,6 +55,7 @@ const (
 	ofProbe
 	ofLane
 	ofTarget
+	ofFarewell
 )
 
 func (l *link) requestID(q linkQueue, seq uint32) uint64 {
@@ -112,19 +113,22 @@ func (p *port) dispatch(n int) {
 	for i := range n {
 		c := &p.taken[i]
 		l, id := p.byQP[c.QP()], c.ID()
-		if l == nil || l.serial != uint32(id>>serialShift) || l.ended {
+		if l == nil || l.serial != uint32(id>>serialShift) {
 			continue
 		}
-		switch seq := uint32(id); linkQueue(id >> queueShift & (1<<(serialShift-queueShift) - 1)) {
-		case ofInbox:
+		switch seq, q := uint32(id), linkQueue(id>>queueShift&(1<<(serialShift-queueShift)-1)); {
+		case q == ofFarewell:
+			l.free()
+		case l.ended:
+		case q == ofInbox:
 			l.received(seq, c)
-		case ofStream:
+		case q == ofStream:
 			l.sent(seq, c)
-		case ofProbe:
+		case q == ofProbe:
 			l.probed(c)
-		case ofLane:
+		case q == ofLane:
 			l.lane.completed(seq, c)
-		case ofTarget:
+		case q == ofTarget:
 			if ahead, ok := l.target.ring.Before(seq); ok && ahead == 0 {
 				l.windowClosed(c.Status() == ibv.Success)
 			}

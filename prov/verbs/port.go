@@ -53,12 +53,13 @@ type port struct {
 	handlers  map[ibv.ID]func(ibv.CMEvent)
 	halfOpen  int // links that are accepted, and not yet established
 
-	links  map[*link]struct{} // from their making to their burial
-	byQP   map[uint32]*link
-	lanes  int // the links that have a lane or a target
-	serial uint32
-	dirty  []*link // those with work for the end of a poll
-	ticker *engine.Timer
+	links   map[*link]struct{} // from their making to their burial
+	byQP    map[uint32]*link
+	lanes   int // the links that have a lane or a target
+	leaving int // links
+	serial  uint32
+	dirty   []*link // those with work for the end of a poll
+	ticker  *engine.Timer
 
 	polling bool
 	pace    card.Pace
@@ -155,6 +156,7 @@ func (p *port) Addresses() []fabric.Address { return slices.Clone(p.addresses) }
 
 func (p *port) Close() (err error) {
 	p.memory.health.leave(p.host)
+	p.awaitFarewells()
 	for l := range p.links {
 		l.Close() // The engine has never heard of those that are half open.
 		l.free()

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
-	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 )
 
 // probeState is that of a probe, which reads the peer's beacon over the queue pair for messages. Its end shows that the
@@ -24,15 +23,20 @@ type probeState struct {
 const flushLimit = 200 * time.Millisecond
 
 func (l *link) postProbe() error {
-	s, sink := &l.stream, &l.port.memory.sink
+	s := &l.stream
 	if s.probe.flying {
 		return nil
 	}
 	s.probe.flying, s.probe.seq, s.probe.given = true, s.ring.Tail, s.given
 	s.quiet = 0
+	return l.readBeacon(ofProbe)
+}
+
+func (l *link) readBeacon(q linkQueue) error {
+	sink := &l.port.memory.sink
 	l.port.pace.Expect()
 	return l.qp.Post([]ibv.Request{{
-		ID: l.requestID(ofProbe, 0), Op: ibv.Read, Flags: ibv.Signaled,
+		ID: l.requestID(q, 0), Op: ibv.Read, Flags: ibv.Signaled,
 		Local: sink.Addr, LKey: uint32(sink.Key), Len: 1, Remote: l.peer.Beacon, RKey: l.peer.BeaconKey,
 	}})
 }
@@ -94,11 +98,4 @@ func (l *link) awaitsFlush() bool {
 		}
 	}
 	return l.postProbe() == nil
-}
-
-// sayFarewell tells an iWARP peer what has come, since its next probe would be too late.
-func (l *link) sayFarewell() {
-	if l.port.adapter.IWARP && l.inbox.bytes > 0 {
-		l.transmit(wire.IsControl, [][]byte{wire.Control{Step: wire.Farewell, Reads: 1, Board: l.inbox.bytes}.Append(nil)}, wire.ControlSize)
-	}
 }

@@ -9,7 +9,6 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/env"
-	"github.com/weft-fabric/weft/internal/units"
 	"github.com/weft-fabric/weft/util/cqpool"
 	"github.com/weft-fabric/weft/util/monitor"
 )
@@ -24,8 +23,8 @@ func (c Config) complete() (Config, error) {
 	const size, count, onOff = "a size above 0, such as 64K", "a whole number", "on or off"
 	whole := upTo(math.MaxInt32)
 	err := errors.Join(
-		env.Fill(&c.MaxTransfer, env.VerbsMaxTransfer, size, parseSize),
-		env.Fill(&c.CopyLimit, env.VerbsCopyLimit, size, parseSize),
+		env.Fill(&c.MaxTransfer, env.VerbsMaxTransfer, size, env.ParseSize),
+		env.Fill(&c.CopyLimit, env.VerbsCopyLimit, size, env.ParseSize),
 		env.Fill(&c.ReceiveBuffers, env.VerbsReceiveBuffers, count, whole),
 		env.Fill(&c.TrafficClass, env.VerbsTrafficClass, "a number from 0 to 255, such as 106 for DSCP 26 with ECN", upTo(maxTrafficClass)),
 		env.Fill(&c.ServiceLevel, env.VerbsServiceLevel, "a number from 0 to 15", upTo(maxServiceLevel)),
@@ -56,11 +55,6 @@ func (c Config) complete() (Config, error) {
 		return c, nil
 	}
 	return c, fmt.Errorf("%w: %w", fabric.ErrInvalid, err)
-}
-
-func parseSize(s string) (int, bool) {
-	n, err := units.ParseSize(s)
-	return n, err == nil && n > 0
 }
 
 // upTo takes decimal numbers, and hexadecimal ones as switches' manuals have them.

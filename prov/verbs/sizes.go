@@ -43,6 +43,7 @@ const (
 type sizes struct {
 	chunk, transfer             int // bytes
 	credits, sends, accesses    int // requests of one link
+	farewells                   int // 1 if each link keeps a credit and two requests for one
 	receiveBuffers, sendBuffers int
 	lanes                       int // the links that may have them just for large messages
 }
@@ -58,6 +59,9 @@ func sizesFor(a *ibv.Device, endpoint fabric.EndpointConfig, cfg Config, lockabl
 		accesses: fit(min(endpoint.Depth, maxLaneDepth)),
 		lanes:    max(min(lockable/8/laneBytes, a.MaxQPs/4/ranksOnACard), 8),
 	}
+	if a.IWARP {
+		s.farewells = 1
+	}
 	s.receiveBuffers = min(cmp.Or(cfg.ReceiveBuffers, min(defaultReceiveBuffers, lockable/8/s.chunk)), maxReceiveBuffers)
 	s.sendBuffers = min(maxSendBuffers, lockable/16/s.chunk)
 	for _, p := range a.Ports {
@@ -69,8 +73,8 @@ func sizesFor(a *ibv.Device, endpoint fabric.EndpointConfig, cfg Config, lockabl
 }
 
 func (s *sizes) messageQP() ibv.QPConfig {
-	return ibv.QPConfig{Sends: s.sends + 1, Receives: s.credits, Inline: maxInline}
+	return ibv.QPConfig{Sends: s.sends + 1 + 2*s.farewells, Receives: s.credits, Inline: maxInline}
 }
 
-func (s *sizes) messageEntries() int { return s.sends + 1 + s.credits }
+func (s *sizes) messageEntries() int { return s.messageQP().Sends + s.credits }
 func (s *sizes) laneEntries() int    { return 2 * s.accesses }

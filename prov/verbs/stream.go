@@ -54,7 +54,8 @@ func (l *link) Send(pieces [][]byte) int {
 // canSend reports whether there is room and credit for one more send.
 func (l *link) canSend() bool {
 	s := &l.stream
-	return l.established && l.err == nil && s.ring.Room() > 0 && s.credits.count+min(l.inbox.owed.count, 1) > 1 && s.credits.count > 0
+	usable := s.credits.count - l.port.sizes.farewells
+	return l.established && l.err == nil && s.ring.Room() > 0 && usable+min(l.inbox.owed.count, 1) > 1 && usable > 0
 }
 
 // transmit posts the leading bytes in one batch. With none it posts one empty send.
@@ -74,7 +75,7 @@ func (l *link) transmit(kind wire.Flags, pieces [][]byte, total int) (sent int) 
 		}
 		s.credits.pop(1)
 		grant := min(l.inbox.owed.count, wire.MaxCredits)
-		hungry := total > 0 && (s.credits.count <= 1 || fits < min(left, s.large))
+		hungry := total > 0 && (s.credits.count <= 1+p.sizes.farewells || fits < min(left, s.large))
 		wire.Header{Flags: kind | s.flags | when(hungry, wire.Hungry), Credits: uint8(grant), Large: uint16(l.inbox.owed.pop(grant))}.Put(into.Buf)
 		s.flags = 0
 		payload := into.Buf[wire.HeaderSize:]
@@ -91,7 +92,7 @@ func (l *link) transmit(kind wire.Flags, pieces [][]byte, total int) (sent int) 
 		}
 		batch = append(batch, r)
 	}
-	if sent < total && s.credits.count <= 1 {
+	if sent < total && s.credits.count <= 1+p.sizes.farewells {
 		p.counts.stalls++
 	}
 	if len(batch) == 0 {
