@@ -12,7 +12,7 @@ import (
 // each zero field from the environment variable named beside it, and a field
 // that is still zero takes its default.
 type DomainConfig struct {
-	// Transports limits a provider that has several, such as auto, to some of shm, verbs
+	// Transports limits a provider that has several, such as auto, to some of shm, verbs, ofi
 	// and sockets: "shm,sockets", or "^verbs" for all but one. WEFT_TRANSPORTS.
 	Transports string
 	// Interface lists what to listen on and to send by, with commas between: network

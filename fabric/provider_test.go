@@ -14,7 +14,7 @@ import (
 
 func names(infos []fabric.Info) (list []string) {
 	for _, info := range infos {
-		if info.Provider != "verbs" { // which depends on the machine
+		if info.Provider != "verbs" && info.Provider != "ofi" { // which depend on the machine
 			list = append(list, info.Provider)
 		}
 	}
@@ -37,7 +37,7 @@ func TestTransportsLimitDiscovery(t *testing.T) {
 	require.Equal(t, []string{"auto", "shm"}, names(infos))
 	require.False(t, infos[0].Caps.Has(fabric.OtherHosts))
 	require.Equal(t, []string{"sockets"}, names(must(fabric.Discover(fabric.Hints{Provider: "sockets"}))))
-	t.Setenv("WEFT_TRANSPORTS", "^shm,^verbs,^sockets")
+	t.Setenv("WEFT_TRANSPORTS", "^shm,^verbs,^ofi,^sockets")
 	_, err := fabric.Discover(fabric.Hints{})
 	require.ErrorContains(t, err, "WEFT_TRANSPORTS")
 }

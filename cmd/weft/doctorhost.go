@@ -56,6 +56,10 @@ func inspectHost(hints fabric.Hints) hostFacts {
 	for _, path := range devices {
 		h.Devices = append(h.Devices, filepath.Base(path))
 	}
+	hints.Provider = "ofi"
+	if _, err := best(hints); err == nil { // it serves the card
+		return h
+	}
 	hints.Provider = "verbs"
 	var failure *fabric.DiscoveryError
 	if _, err := best(hints); errors.As(err, &failure) {
