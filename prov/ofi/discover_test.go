@@ -58,7 +58,7 @@ func TestSignalsAndMemoryFunctionsStayGos(t *testing.T) {
 	require.NotRegexp(t, regexp.MustCompile(`(?s)r-xp [^\n]*/libc\.so[^\n]*\n(?:[A-Z][^\n]*\n)*?Private_Dirty: +[1-9]`), procSelf(t, "smaps"))
 
 	var nothing *int
-	require.Panics(t, func() { t.Log(*nothing) }) //nolint:govet // the fault is the test
+	require.Panics(t, func() { t.Log(*nothing) })
 	caught := make(chan os.Signal, 1)
 	signal.Notify(caught, syscall.SIGTERM)
 	require.NoError(t, syscall.Kill(os.Getpid(), syscall.SIGTERM))

@@ -59,7 +59,7 @@ func (p *port) Arm() bool {
 	if p.stopWatching(); p.held == 0 {
 		p.held = p.take()
 	}
-	if p.held > 0 || len(p.dirty) > 0 || p.window.news.Load() || p.broken == nil && !(p.ep.Arm() && p.window.arm(s)) {
+	if p.held > 0 || len(p.dirty) > 0 || p.window.news.Load() || p.broken == nil && (!p.ep.Arm() || !p.window.arm(s)) {
 		p.pace.Expect()
 		return false
 	}

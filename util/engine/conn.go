@@ -88,9 +88,10 @@ func (c *Conn) attach(l Link) {
 
 // Up says that a dialed link is connected.
 func (c *Conn) Up() {
-	if c.state == connLent {
+	switch c.state {
+	case connLent:
 		c.borrower.Up()
-	} else if c.state == connDialing {
+	case connDialing:
 		c.state = connHandshake
 		c.search.connected(c)
 	}
