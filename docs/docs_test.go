@@ -2,6 +2,8 @@
 package docs
 
 import (
+	"bytes"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -13,6 +15,8 @@ import (
 
 var (
 	program = regexp.MustCompile("(?s)```go\n(package main\n.*?)```")
+	sample  = regexp.MustCompile("(?s)```go\n(.*?)```")
+	unused  = regexp.MustCompile(`(?m)^(#.*|.*(declared|imported) and not used.*)\n`)
 	link    = regexp.MustCompile(`\]\(([^)#:\s]+)(#[^)]*)?\)`)
 	code    = regexp.MustCompile("(?s)```.*?```|`[^`]*`")
 )
@@ -40,6 +44,31 @@ func TestProgramsCompile(t *testing.T) {
 		}
 	}
 	require.NotZero(t, found)
+}
+
+// A fragment may leave a result unused, and take for given what testdata/around.go declares.
+func TestFragmentsCompile(t *testing.T) {
+	around, err := os.ReadFile("testdata/around.go")
+	require.NoError(t, err)
+	source := bytes.NewBuffer(around)
+	for name, text := range pages(t) {
+		for _, at := range sample.FindAllSubmatchIndex(text, -1) {
+			fragment, form := text[at[2]:at[3]], "func _() {\n//line %s:%d\n%s}\n"
+			if bytes.HasPrefix(fragment, []byte("func ")) {
+				form = "//line %s:%d\n%s"
+			}
+			if !bytes.HasPrefix(fragment, []byte("package ")) {
+				fmt.Fprintf(source, form, name, bytes.Count(text[:at[2]], []byte("\n"))+1, fragment)
+			}
+		}
+	}
+	require.Greater(t, source.Len(), len(around))
+	file := filepath.Join(t.TempDir(), "samples.go")
+	require.NoError(t, os.WriteFile(file, source.Bytes(), 0o600))
+	if out, err := exec.Command("go", "build", "-gcflags=-e", file).CombinedOutput(); err != nil {
+		require.NotEmpty(t, out, err)
+		require.Empty(t, unused.ReplaceAllString(string(out), ""))
+	}
 }
 
 func TestLinksLeadSomewhere(t *testing.T) {
