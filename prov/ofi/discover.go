@@ -55,6 +55,8 @@ func habitsOf(o *fi.Offer) habits {
 	}
 	if strings.HasSuffix(o.Provider, ";ofi_rxm") {
 		h.packet = 16 << 10
+	} else if o.Provider == fi.EFADirect {
+		h.packet = 8 << 10
 	}
 	return h
 }

@@ -4,7 +4,9 @@ package ofi
 
 import (
 	"bytes"
+	"errors"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -124,4 +126,53 @@ func TestClosingARegionStopsAWrite(t *testing.T) {
 	require.ErrorIs(t, a.Await(write).Err, fabric.ErrBadKey)
 	testenv.Same(t, make([]byte, long), memory)
 	require.EqualValues(t, 1, target.Count("ofi.cuts"))
+}
+
+func TestWaitForAPausedSenderTakesEverLongerNaps(t *testing.T) {
+	t.Setenv("WEFT_OFI_MIMIC", "no-descriptor")
+	sender := testenv.Open(t, New(overTCP), testenv.NodeConfig{CQ: fabric.CQConfig{ManualProgress: true}})
+	receiver := testenv.Open(t, New(overTCP), testenv.NodeConfig{})
+	to := sender.Insert(receiver.Name())
+	sender.Finish(sender.StartSend(to, 0, nil))
+	refused := receiver.Count("ofi.refused")
+	recv, send := receiver.StartRecv(fabric.AnyPeer, 1, make([]byte, long)), sender.StartSend(to, 1, ones())
+	sender.Until("a read to wait for its connection", func() bool { return receiver.Count("ofi.refused") > refused || receiver.Count("ofi.pulls") > 0 })
+
+	naps := receiver.Count("ofi.naps")
+	time.Sleep(300 * time.Millisecond) // the pause
+	require.Less(t, receiver.Count("ofi.naps")-naps, uint64(200))
+	sender.Finish(send)
+	receiver.Finish(recv)
+}
+
+// The receiver gives a pull up between its last byte and the verdict, and the sender then cancels too.
+func TestMessageCancelledOnBothSidesIsNotLostInSilence(t *testing.T) {
+	receiver, sender, from, to := manualPair(t)
+	buf := make([]byte, stagedPart+1)
+	warm := sender.StartSend(to, 1, make([]byte, len(buf)))
+	receiver.Finish(receiver.StartRecv(from, 1, buf))
+	sender.Finish(warm)
+	send := sender.StartSend(to, 1, ones()[:len(buf)])
+	receiver.Arrived(from, 1)
+	recv := receiver.StartRecv(from, 1, buf)
+	receiver.Others, sender.Others = nil, nil
+	require.NoError(t, receiver.Cancel(recv))
+	for end := time.Now().Add(10 * time.Millisecond); (buf[0] == 0 || buf[len(buf)-1] == 0) && time.Now().Before(end); { // within the cancel's grace
+		require.NoError(t, errors.Join(sender.Progress(), receiver.Progress()))
+	}
+	received := receiver.Await(recv).Err == nil
+	_ = sender.Cancel(send) // it may have ended
+	sent := sender.Await(send).Err == nil
+
+	receiver.Others, sender.Others = []*testenv.Node{sender}, []*testenv.Node{receiver}
+	for range 2 { // round trips, by which all is settled
+		sender.Finish(sender.StartSend(to, 2, nil))
+		receiver.Finish(receiver.StartRecv(from, 2, nil), receiver.StartSend(from, 2, nil))
+		sender.Finish(sender.StartRecv(to, 2, nil))
+	}
+	_, waits, err := receiver.Peek(fabric.RecvOp{Tag: 1})
+	require.NoError(t, err)
+	if err := sender.Flush(t.Context(), to); sent && !received && !waits {
+		require.ErrorIs(t, err, fabric.ErrUndelivered)
+	}
 }

@@ -109,13 +109,18 @@ func (l *link) partEnded(o *op) {
 
 // makeStrays stops waiting for the link's parts that are flying. Each keeps its buffer until it ends.
 func (l *link) makeStrays() {
-	for _, o := range l.port.ops {
+	p := l.port
+	for _, o := range p.ops {
 		if l.mover.ops == 0 {
-			return
+			break
 		}
 		if o.link == l && o.move != nil {
 			l.partEnded(o)
-			l.port.strays++
+			p.strays++
 		}
+	}
+	if p.strays >= maxStrays && !p.toldOfStrays {
+		p.toldOfStrays = true
+		p.host.Log.Warn("libfabric has left many reads and writes unfinished, so transfers are copied until it ends some", "count", p.strays)
 	}
 }

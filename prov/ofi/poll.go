@@ -86,6 +86,7 @@ func (p *port) dispatch(n int) {
 			continue
 		}
 		to := o.to
+		p.flying--
 		o.flying, o.to, to.proven = false, nil, to.proven || err == nil
 		if err != nil {
 			o.link.watch.trouble = err

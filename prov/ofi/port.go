@@ -30,17 +30,18 @@ type port struct {
 	packet       int   // the size of the largest
 	broken       error // the queue cannot be read
 
-	cache                 *mrcache.Cache[fi.Registration]
-	small, packets, parts card.Pool
-	spareHold             *hold
-	slabs                 []entry
-	toldOfCopy            bool
+	cache                    *mrcache.Cache[fi.Registration]
+	small, packets, parts    card.Pool
+	spareHold                *hold
+	slabs                    []entry
+	toldOfCopy, toldOfStrays bool
 
 	ops        []*op // by the IDs of their contexts
 	spareOps   []*op
 	spareMoves *move
 	receives   int          // that there are
 	reposts    []fi.Request // those of them that libfabric does not have
+	flying     int          // requests, but for receives
 	strays     int          // reads and writes under way that nobody waits for
 	lastOffer  uint64
 
@@ -143,17 +144,16 @@ func (p *port) Addresses() (own []fabric.Address) {
 
 func (p *port) Close() error {
 	d := p.device
-	d.mu.Lock()
+	d.mu.Lock() // so that a region that closes meanwhile is out of reach when it has
+	errs := []error{p.window.close()}
 	delete(d.ports, p)
 	d.mu.Unlock()
 	p.sleep.timer.Stop()
 	p.stopWatching()
 	p.sleep.dropWindow()
-	var errs []error
 	if p.Loan != nil {
 		errs = append(errs, p.Loan.Close())
 	}
-	errs = append(errs, p.window.close())
 	if p.ep != nil {
 		errs = append(errs, p.closeEndpoint())
 	}

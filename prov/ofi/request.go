@@ -83,12 +83,12 @@ func (l *link) post(q *queue, to *peer) {
 		}
 		n, err := p.ep.Post(batch)
 		p.counts.posts++
-		p.expect()
 		for _, o := range (*q)[:n] {
 			o.queued, o.flying, o.to = false, true, to
 		}
-		to.users += n
+		to.users, p.flying = to.users+n, p.flying+n
 		if *q = slices.Delete(*q, 0, n); n > 0 {
+			p.expect()
 			l.ring(batch[0].Kind != fi.Send)
 		}
 		if err != nil {

@@ -163,9 +163,9 @@ func (in *inbox) ackDue() bool {
 	return in.wanted || owed > 0 && (in.run < busyAfter || owed >= windowPackets/4 || in.bytes >= windowBytes/4)
 }
 
-// sendBare sends a header alone. If libfabric is refusing so many, the peer's watch will ask.
+// sendBare sends a header alone, but not to a stranger, nor if libfabric is refusing so many. The peer's watch then asks.
 func (l *link) sendBare(kind wire.Kind) {
-	if len(l.out.queue) < 2*windowPackets {
+	if l.admitted && len(l.out.queue) < 2*windowPackets {
 		l.port.counts.acks++
 		l.newPacket(kind, 0)
 		l.post(&l.out.queue, l.peer)

@@ -72,6 +72,9 @@ func (l *link) onAsk(c *wire.Control) {
 	}
 	l.tellOfCut()
 	buf, rights := t.offers[c.ID].buf, wire.Read
+	if buf != nil { // an earlier pull has been given up
+		t.offers[c.ID] = offer{buf: buf}
+	}
 	if c.ID&regionBit != 0 {
 		p.device.mu.Lock() // so that the region does not close before it is exposed
 		defer p.device.mu.Unlock()

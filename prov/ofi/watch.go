@@ -110,11 +110,11 @@ func (l *link) ponged() {
 		patience = p.host.Domain.ConnectTimeout / 2
 	}
 	stream, moves := l.stalls()
-	if stream {
+	if stream && !l.crowdedOut(l.out.ring.At(l.out.ring.Head).queued) {
 		w.stream.time += w.pause
 		l.repeat()
 	}
-	if moves {
+	if moves && !l.crowdedOut(l.mover.ops == len(l.mover.queue)) {
 		w.moves.time += w.pause
 	}
 	switch {
@@ -128,6 +128,13 @@ func (l *link) ponged() {
 	default:
 		l.watchSoon()
 	}
+}
+
+// crowdedOut reports whether requests that wait to be posted may only lack room, which those
+// to stopped peers have taken.
+func (l *link) crowdedOut(unposted bool) bool {
+	p := l.port
+	return unposted && l.heard && 2*p.flying >= p.domain.Sends
 }
 
 // repeat sends the unacknowledged packets again. A provider loses some if it has to connect anew.

@@ -216,6 +216,9 @@ func (l *link) onDone(h wire.Header) {
 	o := l.named(h)
 	status, known := h.Status()
 	if o != nil && o.state == opStandIn && known {
+		if status == wire.Canceled && o.mayBePutBack() {
+			l.noteLost(errBothCanceled, nil)
+		}
 		o.endStandIn(fabric.ErrCanceled)
 		return
 	}

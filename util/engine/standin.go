@@ -25,7 +25,10 @@ type standIn struct {
 	aborted  bool
 }
 
-var errAborted = fmt.Errorf("%w: the sender cancelled the message after it was claimed", fabric.ErrCanceled)
+var (
+	errAborted      = fmt.Errorf("%w: the sender cancelled the message after it was claimed", fabric.ErrCanceled)
+	errBothCanceled = fmt.Errorf("%w on both sides, when it had left and not yet arrived", fabric.ErrCanceled)
+)
 
 // standInFor makes one that drops all the data that is still to come.
 func (l *link) standInFor(o *operation) *operation {
@@ -212,6 +215,6 @@ func (g *operation) cannotRepeat() {
 		return // the abort is on its way
 	}
 	if g.sendAbort(); g.extra.promised {
-		g.link.noteLost(fmt.Errorf("%w on both sides, when it had left and not yet arrived", fabric.ErrCanceled), nil)
+		g.link.noteLost(errBothCanceled, nil)
 	}
 }

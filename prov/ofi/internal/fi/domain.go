@@ -23,19 +23,21 @@ type Domain struct {
 	// MaxLength is the most bytes in one request.
 	MaxLength int
 
-	mu       sync.Mutex
-	info     *C.struct_fi_info
-	fabric   *C.struct_fid_fabric
-	domain   *C.struct_fid_domain
-	contexts [][]C.struct_weft_ofi_context
-	users    int // its opener, and its endpoints
-	nextID   int
-	mimic    *mimicry // nil unless there is a Mimic
+	mu              sync.Mutex
+	info            *C.struct_fi_info
+	fabric          *C.struct_fid_fabric
+	domain          *C.struct_fid_domain
+	contexts        [][]C.struct_weft_ofi_context
+	efa, keepsPeers bool
+	users           int // its opener, and its endpoints
+	nextID          int
+	mimic           *mimicry // nil unless there is a Mimic
 }
 
 // Open opens the offer's device.
 func Open(o *Offer, m Mimic) (d *Domain, err error) {
 	d = &Domain{info: C.weft_ofi_dupinfo(o.info), users: 1}
+	d.efa, d.keepsPeers = o.Core() == "efa", o.Provider == "efa"
 	runtime.KeepAlive(o)
 	if d.info == nil {
 		return nil, unix.ENOMEM

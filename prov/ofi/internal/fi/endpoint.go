@@ -11,6 +11,14 @@ static int open_cq(struct fid_domain *d, size_t size, enum fi_wait_obj wait, str
 	return fi_cq_open(d, &(struct fi_cq_attr){.size = size, .format = FI_CQ_FORMAT_MSG, .wait_obj = wait}, cq, NULL);
 }
 
+static int open_eq(struct fid_fabric *f, struct fid_eq **eq) { return fi_eq_open(f, &(struct fi_eq_attr){.size = 64}, eq, NULL); }
+
+static void drop_events(struct fid_eq *eq) {
+	struct { struct fi_eq_err_entry entry; char later_fields[64]; } e;
+	do e = (__typeof__(e)){0};
+	while (fi_eq_readerr(eq, &e.entry, 0) > 0);
+}
+
 static int try_wait(struct fid_fabric *f, struct fid_cq *cq) { return fi_trywait(f, &(struct fid *){&cq->fid}, 1); }
 
 static int descriptor_of(struct fid_cq *cq) {
@@ -50,6 +58,8 @@ type Endpoint struct {
 	ep       *C.struct_fid_ep
 	av       *C.struct_fid_av
 	cq       *C.struct_fid_cq
+	eq       *C.struct_fid_eq // nil but for efa
+	polls    uint
 	heldBack []Completion // by a mimicry
 	neighbours
 }
@@ -92,6 +102,9 @@ func (e *Endpoint) open() error {
 		check("bind a completion queue", C.fi_ep_bind(ep, &e.cq.fid, C.FI_TRANSMIT|C.FI_RECV))); err != nil {
 		return err
 	}
+	if err := e.bindEvents(); err != nil {
+		return err
+	}
 	if err := check("fi_enable", C.fi_enable(ep)); err != nil {
 		return err
 	}
@@ -119,6 +132,27 @@ func (e *Endpoint) openQueue() error {
 	}
 	e.cq = cq
 	return nil
+}
+
+// bindEvents is for efa, which ends the process over a peer's bad packet if it has no queue to report that in.
+func (e *Endpoint) bindEvents() error {
+	if !e.domain.efa && !e.domain.mimic.has(Events) {
+		return nil
+	}
+	var eq *C.struct_fid_eq
+	if err := check("fi_eq_open", C.open_eq(e.domain.fabric, &eq)); err != nil {
+		return err
+	}
+	e.eq = eq
+	return check("bind an event queue", C.fi_ep_bind(e.ep, &eq.fid, 0))
+}
+
+// dropEvents keeps that queue short. A link finds out by itself if it has lost anything.
+func (e *Endpoint) dropEvents() {
+	const stride = 256
+	if e.polls++; e.eq != nil && e.polls%stride == 0 {
+		C.drop_events(e.eq)
+	}
 }
 
 // Arm comes before a sleep on the descriptor, and returns false if there is work already.
@@ -156,8 +190,11 @@ func (e *Endpoint) Insert(name string) (Address, error) {
 	return Address(address), nil
 }
 
-// Remove frees an address that no request uses.
+// Remove frees an address that no request uses. efa keeps it, since the peer's provider would go on counting messages.
 func (e *Endpoint) Remove(a Address) error {
+	if e.domain.keepsPeers {
+		return nil
+	}
 	e.domain.mu.Lock()
 	defer e.domain.mu.Unlock()
 	address := C.fi_addr_t(a)
@@ -187,6 +224,9 @@ func (e *Endpoint) free() (err error) {
 	if e.cq != nil {
 		err = errors.Join(err, check("close a completion queue", C.fi_close(&e.cq.fid)))
 	}
-	e.ep, e.av, e.cq = nil, nil, nil
+	if e.eq != nil {
+		err = errors.Join(err, check("close an event queue", C.fi_close(&e.eq.fid)))
+	}
+	e.ep, e.av, e.cq, e.eq = nil, nil, nil, nil
 	return errors.Join(err, e.domain.release())
 }

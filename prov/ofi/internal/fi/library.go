@@ -34,6 +34,8 @@ var settings = []struct {
 	{"FI_EFA_MR_CACHE_ENABLE", "0", true},
 	// With shared memory, some of EFA's reads need the peer's process, and it has no descriptor.
 	{"FI_EFA_ENABLE_SHM_TRANSFER", "0", true},
+	// cxi's quicker kind of registration is known by an index, so an old key would reach the next in its place.
+	{"FI_CXI_OPTIMIZED_MRS", "0", true},
 	// tcp would call a send complete while it lies in a buffer of this process.
 	{"FI_TCP_STAGING_SBUF_SIZE", "0", true},
 	// Without a shared receive queue, ofi_rxm posts to a connection that it has freed, if that

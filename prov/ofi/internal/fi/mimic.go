@@ -22,6 +22,7 @@ const (
 	Reorder                        // messages, and completions, come in any order
 	Again                          // requests are refused while a connection is made, and now and then
 	NoDescriptor                   // there is none to wait on
+	Events                         // an endpoint must have an event queue
 
 	// These two are faults, and not part of "all".
 	Loss // some sends vanish, as when a provider makes a connection anew
@@ -30,7 +31,7 @@ const (
 
 var mimics = map[string]Mimic{
 	"context2": Context2, "local": Local, "endpoint": Bound, "virtual": Virtual, "keys": Keys, "reorder": Reorder,
-	"again": Again, "no-descriptor": NoDescriptor, "all": Loss - 1, "loss": Loss, "mute": Mute,
+	"again": Again, "no-descriptor": NoDescriptor, "events": Events, "all": Loss - 1, "loss": Loss, "mute": Mute,
 }
 
 // MimicWords says what [ParseMimic] takes.

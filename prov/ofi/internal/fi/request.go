@@ -130,6 +130,7 @@ func (e *Endpoint) Poll(receives []Request, into *[Batch]Completion) (posted, ta
 }
 
 func (e *Endpoint) poll(receives []Request, into *[Batch]Completion) (posted, taken int, err error) {
+	e.dropEvents()
 	counts := C.weft_ofi_poll(e.ep, inC(receives), C.int(len(receives)), e.cq, (*C.struct_weft_ofi_completion)(unsafe.Pointer(into)))
 	return int(counts.posted), int(counts.taken), errorOf(counts)
 }

@@ -28,6 +28,9 @@ type Offer struct {
 	info     *C.struct_fi_info
 }
 
+// EFADirect is the Provider of efa's thinner variant, whose sends must fit one packet of the network.
+const EFADirect = "efa;direct"
+
 // Core is the provider's name, without the layers on top of it.
 func (o *Offer) Core() string {
 	core, _, _ := strings.Cut(o.Provider, ";")
@@ -108,6 +111,9 @@ func ask(provider string, n int) (offers []*Offer, err error) {
 		}
 		if o.info == nil {
 			return nil, unix.ENOMEM
+		}
+		if C.GoString(info.fabric_attr.name) == "efa-direct" { // which cannot talk to the other efa
+			o.Provider = EFADirect
 		}
 		runtime.AddCleanup(o, func(info *C.struct_fi_info) { C.weft_ofi_freeinfo(info) }, o.info)
 		offers = append(offers, o)
