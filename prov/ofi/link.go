@@ -154,6 +154,7 @@ func (l *link) Close() {
 	l.watch.timer.Stop()
 	l.hear()
 	delete(p.links, l.token)
+	p.recent = nil
 	if tcp := l.lifeline.tcp; tcp != nil {
 		l.pong() // so that the peer knows what has come
 		tcp.Close()

@@ -14,7 +14,7 @@ const (
 	maxParts = 64 // of a link, under way at once
 
 	// The bytes in a part, and in all of a link's.
-	stagedPart, stagedBytes = 256 << 10, 1 << 20
+	stagedPart, stagedBytes = 512 << 10, 1 << 20
 	directPart, directBytes = 1 << 20, 16 << 20
 )
 

@@ -103,7 +103,10 @@ func (p *port) dispatch(n int) {
 // received drops a packet that is a stranger's, or for a link that has closed.
 func (p *port) received(packet []byte) {
 	h, ok := wire.ParseHeader(packet)
-	if l := p.links[h.Token]; ok && l != nil {
+	if p.recent == nil || p.recent.token != h.Token {
+		p.recent = p.links[h.Token]
+	}
+	if l := p.recent; ok && l != nil {
 		l.hear()
 		l.receive(h, packet)
 	}

@@ -47,6 +47,7 @@ type port struct {
 
 	peers   map[string]*peer
 	links   map[uint64]*link // by their tokens
+	recent  *link            // that the last packet was for
 	unheard int              // links that have had no packet yet
 	dirty   []*link          // those with work for the end of a poll
 	refused []*link          // those with requests that libfabric would not take

@@ -4,7 +4,6 @@ package ofi
 
 import (
 	"slices"
-	"time"
 
 	"github.com/weft-fabric/weft/prov/internal/card"
 	"github.com/weft-fabric/weft/prov/ofi/internal/fi"
@@ -24,9 +23,8 @@ const (
 	strangerPackets = 2
 
 	// A packet is acknowledged at once, so that its sender has no doubt if this process exits.
-	// But after busyAfter messages with less than busyGap between, that waits for a send to ride on.
+	// But after busyAfter messages, that waits for a send to ride on, or for the watch's next look.
 	busyAfter = 16
-	busyGap   = time.Millisecond
 )
 
 type outbox struct {
@@ -49,7 +47,6 @@ type inbox struct {
 	bytes  int    // since then
 	wanted bool   // the peer has asked for an acknowledgement
 	run    int    // see busyAfter
-	last   time.Duration
 }
 
 func (o *outbox) hasRoom() bool { return o.ring.Room() > 0 && o.bytes < windowBytes }
@@ -232,13 +229,11 @@ func (l *link) receive(h wire.Header, packet []byte) {
 	case wire.WantAck:
 		in.wanted = true
 	default:
-		now, window, limit := p.host.Now(), uint32(windowPackets), windowBytes+p.packet
-		if now-in.last > busyGap {
-			in.run = 0
-		} else if len(packet) < min(p.packet, l.theirs.Packet) { // a full one is a part of something longer
+		window, limit := uint32(windowPackets), windowBytes+p.packet
+		if len(packet) < min(p.packet, l.theirs.Packet) { // a full one is a part of something longer
 			in.run++
 		}
-		if in.last = now; !l.admitted {
+		if !l.admitted {
 			window, limit = strangerPackets, strangerPackets*wire.MinPacket
 		}
 		if h.Seq != in.Next {

@@ -82,7 +82,7 @@ func (l *link) look() {
 		l.lookLast()
 		return
 	}
-	if l.in.Next != l.in.told && l.peer != nil {
+	if l.in.run = 0; l.in.Next != l.in.told && l.peer != nil {
 		l.sendBare(wire.Ack)
 	}
 	stream, moves := l.stalls()

@@ -228,7 +228,10 @@ func (l *link) Flush() {
 		}
 		l.queueBatch()
 		pieces, offered := out.Offer()
-		n := l.via.Send(pieces)
+		n := 0
+		if offered > 0 { // or else sendPieces has given it all
+n = l.via.Send(pieces)
+}
 		if out.burst.Costly() && !l.loop.Polling() {
 			out.burst.Sent(l.loop.Polls())
 		}

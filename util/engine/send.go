@@ -153,11 +153,8 @@ func (l *link) sendNow(h wire.Header, payload []byte) bool {
 }
 
 // sendPieces is the rest of sendNow. If the transport takes only a part of the
-// frame, the same frame must be queued next.
+// frame, or holds it, the same frame must be queued next.
 func (l *link) sendPieces(h wire.Header, payload []byte) bool {
-	if l.via.holder != nil { // the send would not be complete
-		return false
-	}
 	out := &l.out
 	lone := &l.ep.lone
 	h.Put(lone.frame[:])
@@ -173,6 +170,10 @@ func (l *link) sendPieces(h wire.Header, payload []byte) bool {
 	if n < wire.HeaderSize+len(payload) {
 		out.Skip(n)
 		l.block()
+		return false
+	}
+	if l.via.holder != nil { // an operation is to wait for the release
+		out.Skip(n)
 		return false
 	}
 	return true

@@ -114,7 +114,7 @@ func (e *Endpoint) Post(requests []Request) (posted int, err error) {
 }
 
 func (e *Endpoint) post(requests []Request) (int, error) {
-	counts := C.weft_ofi_post(e.ep, inC(requests), C.int(len(requests)))
+	counts := C.weft_ofi_post(C.uintptr_t(uintptr(unsafe.Pointer(e.ep))), inC(requests), C.int(len(requests)))
 	return int(counts.posted), errorOf(counts)
 }
 
@@ -131,6 +131,7 @@ func (e *Endpoint) Poll(receives []Request, into *[Batch]Completion) (posted, ta
 
 func (e *Endpoint) poll(receives []Request, into *[Batch]Completion) (posted, taken int, err error) {
 	e.dropEvents()
-	counts := C.weft_ofi_poll(e.ep, inC(receives), C.int(len(receives)), e.cq, (*C.struct_weft_ofi_completion)(unsafe.Pointer(into)))
+	counts := C.weft_ofi_poll(C.uintptr_t(uintptr(unsafe.Pointer(e.ep))), inC(receives), C.int(len(receives)),
+		C.uintptr_t(uintptr(unsafe.Pointer(e.cq))), (*C.struct_weft_ofi_completion)(unsafe.Pointer(into)))
 	return int(counts.posted), int(counts.taken), errorOf(counts)
 }

@@ -70,20 +70,21 @@ static ssize_t post_one(struct fid_ep *ep, const struct weft_ofi_request *r) {
 	return fi_writemsg(ep, &write, FI_COMPLETION | FI_DELIVERY_COMPLETE);
 }
 
-struct weft_ofi_counts weft_ofi_post(struct fid_ep *ep, const struct weft_ofi_request *requests, int n) {
+struct weft_ofi_counts weft_ofi_post(uintptr_t ep, const struct weft_ofi_request *requests, int n) {
 	struct weft_ofi_counts counts = {0};
-	while (counts.posted < n && !(counts.error = -post_one(ep, &requests[counts.posted]))) counts.posted++;
+	while (counts.posted < n && !(counts.error = -post_one((void *)ep, &requests[counts.posted]))) counts.posted++;
 	return counts;
 }
 
 static uint32_t id_of(void *context) { return ((struct weft_ofi_context *)context)->id; }
 
-struct weft_ofi_counts weft_ofi_poll(struct fid_ep *ep, const struct weft_ofi_request *requests, int n,
-	struct fid_cq *cq, struct weft_ofi_completion *into) {
+struct weft_ofi_counts weft_ofi_poll(uintptr_t ep, const struct weft_ofi_request *requests, int n,
+	uintptr_t queue, struct weft_ofi_completion *into) {
 	struct weft_ofi_counts counts = weft_ofi_post(ep, requests, n);
 	if (counts.error == FI_EAGAIN) counts.error = 0;
 
 	struct fi_cq_msg_entry done[WEFT_OFI_BATCH];
+	struct fid_cq *cq = (void *)queue;
 	ssize_t got = fi_cq_read(cq, done, WEFT_OFI_BATCH);
 	for (; counts.taken < got; counts.taken++)
 		into[counts.taken] = (struct weft_ofi_completion){id_of(done[counts.taken].op_context), done[counts.taken].len};

@@ -49,7 +49,8 @@ struct weft_ofi_counts {
 	int posted, taken, error;
 };
 
-struct weft_ofi_counts weft_ofi_post(struct fid_ep *ep, const struct weft_ofi_request *requests, int n);
+// Objects come as numbers, which spares cgo its search for Go's pointers in them.
+struct weft_ofi_counts weft_ofi_post(uintptr_t ep, const struct weft_ofi_request *requests, int n);
 // weft_ofi_poll posts, and then takes at most WEFT_OFI_BATCH completions.
-struct weft_ofi_counts weft_ofi_poll(struct fid_ep *ep, const struct weft_ofi_request *requests, int n,
-	struct fid_cq *cq, struct weft_ofi_completion *into);
+struct weft_ofi_counts weft_ofi_poll(uintptr_t ep, const struct weft_ofi_request *requests, int n,
+	uintptr_t cq, struct weft_ofi_completion *into);
