@@ -28,6 +28,7 @@ type offers struct {
 type offer struct {
 	stands bool
 	held   []entry
+	room   [wire.MaxSpans]entry // for held
 	id     uint32
 	asking bool // a revocation is in the lane
 	result engine.Revocation
@@ -62,6 +63,7 @@ func (l *link) Offer(pieces [][]byte, key []byte) []byte {
 func (l *link) expose(index uint32, pieces [][]byte) bool {
 	p, o := l.port, &l.offers.all[index]
 	size := card.Length(pieces)
+	o.held = o.room[:0]
 	if !l.mayHaveLanes() {
 		return false
 	}

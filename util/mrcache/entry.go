@@ -97,13 +97,31 @@ type ticketSlot struct {
 	vouches *unwatched // where this use is counted, if anywhere
 }
 
-func (t *tickets) issue(buf []byte, pin bool) ticket {
-	i := len(t.slots)
-	if n := len(t.free); n > 0 {
-		i, t.free = t.free[n-1], t.free[:n-1]
-	} else {
-		t.slots = append(t.slots, ticketSlot{})
+// grow makes many slots at once for a cache that has bursts of uses, so that a deeper burst later
+// allocates nothing. A pinner allocates at its first use, which is therefore made here.
+func (t *tickets) grow() {
+	const few, many = 8, 256
+	first, n := len(t.slots), 1
+	if first >= few {
+		n = many
 	}
+	t.slots = append(t.slots, make([]ticketSlot, n)...)
+	object := new(uintptr)
+	for i := range t.slots[first:] {
+		t.slots[first+i].pinner.Pin(object)
+	}
+	for i := len(t.slots) - 1; i >= first; i-- {
+		t.slots[i].pinner.Unpin()
+		t.free = append(t.free, i)
+	}
+}
+
+func (t *tickets) issue(buf []byte, pin bool) ticket {
+	if len(t.free) == 0 {
+		t.grow()
+	}
+	i := t.free[len(t.free)-1]
+	t.free = t.free[:len(t.free)-1]
 	t.last++
 	slot := &t.slots[i]
 	slot.serial, slot.object, slot.pinned = t.last, &buf[0], pin
