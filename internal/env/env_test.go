@@ -40,7 +40,7 @@ func TestTypos(t *testing.T) {
 
 func TestLeftOut(t *testing.T) {
 	for text, want := range map[string]string{
-		"": "", "shm,sockets": "own verbs", " SHM; Sockets\r\n": "own verbs", "^verbs": "verbs", "^shm ^own": "own shm", "shm,own,^shm": "shm sockets verbs",
+		"": "", "shm,sockets": "ofi own verbs", " SHM; Sockets\r\n": "ofi own verbs", "^verbs": "verbs", "^shm ^own": "own shm", "shm,own,^shm": "ofi shm sockets verbs",
 	} {
 		names, err := LeftOut(text, "own", "shm")
 		require.NoError(t, err, text)

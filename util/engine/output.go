@@ -230,8 +230,8 @@ func (l *link) Flush() {
 		pieces, offered := out.Offer()
 		n := 0
 		if offered > 0 { // or else sendPieces has given it all
-n = l.via.Send(pieces)
-}
+			n = l.via.Send(pieces)
+		}
 		if out.burst.Costly() && !l.loop.Polling() {
 			out.burst.Sent(l.loop.Polls())
 		}
