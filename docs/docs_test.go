@@ -65,7 +65,7 @@ func TestFragmentsCompile(t *testing.T) {
 	require.Greater(t, source.Len(), len(around))
 	file := filepath.Join(t.TempDir(), "samples.go")
 	require.NoError(t, os.WriteFile(file, source.Bytes(), 0o600))
-	if out, err := exec.Command("go", "build", "-gcflags=-e", file).CombinedOutput(); err != nil {
+	if out, err := exec.Command("go", "build", "-v=false", "-gcflags=-e", file).CombinedOutput(); err != nil {
 		require.NotEmpty(t, out, err)
 		require.Empty(t, unused.ReplaceAllString(string(out), ""))
 	}
