@@ -29,8 +29,9 @@ type lifeline struct {
 // maxUnsent is twice what an honest peer can leave unread.
 const maxUnsent = 2 * (windowBytes + wire.MaxPacket)
 
+// send goes on after the end of the input, since a peer that is leaving still waits for a last pong.
 func (f *lifeline) send(kind wire.NoteKind, body []byte) {
-	if f.shut || f.cause != nil {
+	if f.shut {
 		return
 	}
 	blocked := len(f.unsent) > 0

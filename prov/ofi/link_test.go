@@ -92,6 +92,31 @@ func TestOneWellKnownAddressServesBothTransports(t *testing.T) {
 	}
 }
 
+const loopback = "\x02\x00\x00\x01\x7f\x00\x00\x01\x00\x00\x00\x00\x00\x00\x00\x00" // and port 1
+
+// greeting is the first note of a peer whose endpoint has that name.
+func greeting(t *testing.T, name string) []byte {
+	offers, err := survey(settings{Config: overTCP}, "lo")
+	require.NoError(t, err)
+	return wire.AppendNote(nil, wire.Greeting, wire.Hello{Packet: wire.MinPacket, Provider: offers[0].Provider, Name: name}.Append(nil))
+}
+
+func TestPeerThatHasShutItsLifelineStillHearsWhatHasCome(t *testing.T) {
+	server := testenv.Open(t, New(overTCP), testenv.NodeConfig{Endpoint: fabric.EndpointConfig{Listen: "127.0.0.1:0"}})
+	conn, err := net.Dial("tcp", server.Name().String())
+	require.NoError(t, err)
+	_, err = conn.Write(wire.AppendNote(greeting(t, loopback), wire.Packet, make([]byte, wire.HeaderSize)))
+	require.NoError(t, err)
+	require.NoError(t, conn.(*net.TCPConn).CloseWrite())
+	answer, err := io.ReadAll(conn)
+	require.NoError(t, err)
+	require.NoError(t, conn.Close())
+
+	last := make([]byte, wire.HeaderSize)
+	wire.Header{Kind: wire.Ack, Ack: 1}.Put(last)
+	require.Contains(t, string(answer), string(wire.AppendNote(nil, wire.Pong, last)))
+}
+
 func TestMalformedNotesCostOneConnection(t *testing.T) {
 	server := testenv.Open(t, New(overTCP), testenv.NodeConfig{Endpoint: fabric.EndpointConfig{Listen: "127.0.0.1:0"}})
 	client := testenv.Open(t, New(overTCP), testenv.NodeConfig{})
@@ -99,22 +124,16 @@ func TestMalformedNotesCostOneConnection(t *testing.T) {
 	to := client.Insert(server.Name())
 	client.Ping(to, 8)
 
-	offers, err := survey(settings{Config: overTCP}, "lo")
-	require.NoError(t, err)
-	greeting := func(name string) []byte {
-		return wire.AppendNote(nil, wire.Greeting, wire.Hello{Packet: wire.MinPacket, Provider: offers[0].Provider, Name: name}.Append(nil))
-	}
-	const loopback = "\x02\x00\x00\x01\x7f\x00\x00\x01\x00\x00\x00\x00\x00\x00\x00\x00" // and port 1
 	early := make([]byte, wire.HeaderSize)
 	wire.Header{Kind: wire.Controls}.Put(early)
 	for name, notes := range map[string][]byte{
 		"an empty hello":    wire.AppendNote(nil, wire.Greeting, nil),
 		"a huge note":       {'O', 0xff, 0xff, 0xff},
-		"a short address":   greeting("x"),
-		"two hellos":        append(greeting(loopback), greeting(loopback)...),
-		"an unknown note":   wire.AppendNote(greeting(loopback), '?', nil),
-		"a short packet":    wire.AppendNote(greeting(loopback), wire.Packet, early[:3]),
-		"an unasked access": wire.AppendNote(greeting(loopback), wire.Packet, new(wire.Control).Append(early)),
+		"a short address":   greeting(t, "x"),
+		"two hellos":        append(greeting(t, loopback), greeting(t, loopback)...),
+		"an unknown note":   wire.AppendNote(greeting(t, loopback), '?', nil),
+		"a short packet":    wire.AppendNote(greeting(t, loopback), wire.Packet, early[:3]),
+		"an unasked access": wire.AppendNote(greeting(t, loopback), wire.Packet, new(wire.Control).Append(early)),
 	} {
 		conn, err := net.Dial("tcp", server.Name().String())
 		require.NoError(t, err)
