@@ -18,6 +18,13 @@ import (
 const long = 32 * mib
 
 func TestLargeTransfersAreReadsAndWrites(t *testing.T) {
+	for _, mimic := range []string{"", "all"} {
+		t.Setenv("WEFT_OFI_MIMIC", mimic)
+		t.Run(mimic, transferLarge)
+	}
+}
+
+func transferLarge(t *testing.T) {
 	a, b, to := pair(t, overTCP)
 	a.Ping(to, mib)
 	memory, back := make([]byte, 3*mib), make([]byte, 2*mib)

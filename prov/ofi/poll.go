@@ -15,7 +15,7 @@ func (p *port) Poll(thorough bool) (found bool) {
 		return false
 	}
 	serves := thorough || p.window.busy.Load() > 0
-	if p.pace.Rests(serves) {
+	if p.pace.Rests(serves || len(p.refused) > 0) {
 		return false
 	}
 	if serves {

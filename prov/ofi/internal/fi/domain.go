@@ -43,7 +43,7 @@ func Open(o *Offer, m Mimic) (d *Domain, err error) {
 		return nil, unix.ENOMEM
 	}
 	if m != 0 {
-		d.mimic = newMimicry(m, d.info)
+		d.mimic = newMimicry(m)
 	}
 	const most = 1 << 12
 	d.Sends, d.Receives = int(min(d.info.tx_attr.size, most)), int(min(d.info.rx_attr.size, most))

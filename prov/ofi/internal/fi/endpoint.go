@@ -54,13 +54,14 @@ type Endpoint struct {
 	// Descriptor is readable when there is work, after a successful [Endpoint.Arm]. It is -1 if there is none.
 	Descriptor int
 
-	domain   *Domain
-	ep       *C.struct_fid_ep
-	av       *C.struct_fid_av
-	cq       *C.struct_fid_cq
-	eq       *C.struct_fid_eq // nil but for efa
-	polls    uint
-	heldBack []Completion // by a mimicry
+	domain    *Domain
+	ep        *C.struct_fid_ep
+	av        *C.struct_fid_av
+	cq        *C.struct_fid_cq
+	eq        *C.struct_fid_eq // nil but for efa
+	polls     uint
+	heldBack  []Completion // by a mimicry
+	roomUntil uint         // the poll up to which that has room
 	neighbours
 }
 

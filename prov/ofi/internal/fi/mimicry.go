@@ -44,13 +44,19 @@ const (
 	lossOneIn   = 64
 )
 
-func newMimicry(m Mimic, info *C.struct_fi_info) *mimicry {
-	if m&Virtual != 0 {
-		info.domain_attr.mr_mode |= C.FI_MR_VIRT_ADDR
+// disguise returns what is added to each remote address and key. A request that has not
+// taken them from their registration then misses it.
+func (m *mimicry) disguise() (address, key uint64) {
+	if m.has(Virtual) {
+		address = 1 << 46
 	}
-	if m&Keys != 0 {
-		info.domain_attr.mr_mode |= C.FI_MR_PROV_KEY
+	if m.has(Keys) {
+		key = 0x5eed << 40
 	}
+	return address, key
+}
+
+func newMimicry(m Mimic) *mimicry {
 	return &mimicry{Mimic: m, flying: map[uint32]Request{}, memories: map[uint64]memory{}, connecting: map[Address]time.Time{}}
 }
 
@@ -63,6 +69,8 @@ func (m *mimicry) inserted(a Address) {
 }
 
 func (m *mimicry) registered(r *Registration, e *Endpoint, buf []byte, rights Rights) {
+	address, key := m.disguise()
+	r.Start, r.Key = r.Start+address, r.Key+key
 	if m.has(Local | Bound) {
 		start := uint64(card.AddressOf(buf))
 		m.made++
@@ -86,6 +94,8 @@ func (m *mimicry) admit(e *Endpoint, r Request, id uint32) (Request, error) {
 		c := C.context_at(C.uint64_t(r.Context))
 		c.providers = C.struct_fi_context2{}
 	}
+	address, key := m.disguise()
+	r.Remote, r.Key = r.Remote-address, r.Key-key
 	if !m.has(Local | Bound) {
 		return r, nil
 	}
@@ -103,9 +113,18 @@ func (m *mimicry) admit(e *Endpoint, r Request, id uint32) (Request, error) {
 	return r, nil
 }
 
+// refuses does so while it connects, and now and then for a want of room that the next poll mends.
+func (m *mimicry) refuses(e *Endpoint, r Request) bool {
+	if e.polls > e.roomUntil && rand.N(againOneIn) == 0 {
+		e.roomUntil = e.polls + 2
+		return true
+	}
+	return r.Kind != Receive && time.Now().Before(m.connecting[r.Peer])
+}
+
 func (m *mimicry) post(e *Endpoint, requests []Request) (int, error) {
 	for i, r := range requests {
-		if m.has(Again) && (rand.N(againOneIn) == 0 || r.Kind != Receive && time.Now().Before(m.connecting[r.Peer])) {
+		if m.has(Again) && m.refuses(e, r) {
 			return i, ErrAgain
 		}
 		id := uint32(C.context_at(C.uint64_t(r.Context)).id)
