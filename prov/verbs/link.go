@@ -178,6 +178,7 @@ func (l *link) onTimer() {
 	if l.leaving {
 		l.free()
 	} else if l.stream.probe.halted {
+		l.port.Poll(true) // It may be this process that is late, and not the device.
 		l.stream.probe.flushed = true
 		l.port.mark(l)
 	} else if l.err == nil {

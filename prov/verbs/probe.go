@@ -19,8 +19,9 @@ type probeState struct {
 	flushed bool // it has heard, or never will
 }
 
-// flushLimit is the wait for a device to flush a queue pair.
-const flushLimit = 200 * time.Millisecond
+// flushLimit is the wait for a device to flush a queue pair. A software one does that in a
+// kernel thread, which on a busy host can be kept waiting.
+const flushLimit = 2 * time.Second
 
 func (l *link) postProbe() error {
 	s := &l.stream
