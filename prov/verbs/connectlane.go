@@ -86,6 +86,7 @@ func (l *link) onControl(data []byte) error {
 	switch c, ok := wire.ParseControl(data); {
 	case ok && c.Step == wire.Farewell:
 		l.stream.acked = max(l.stream.acked, min(c.Board, l.stream.given))
+		return errHungUp
 	case l.err != nil:
 	case !ok:
 		return fmt.Errorf("%w: a malformed control message of %d bytes", fabric.ErrProtocol, len(data))

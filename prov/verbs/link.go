@@ -261,8 +261,11 @@ func (l *link) Close() {
 	l.closed, l.ended = true, true
 	l.timer.Stop()
 	l.leaveHalfOpen()
-	// The kernel would make the caller wait for the end of an iWARP request.
-	if !l.port.adapter.IWARP || !l.requested && !l.sayFarewell() {
+	switch {
+	case l.requested && l.port.adapter.IWARP: // The kernel would make the caller wait for the request's end.
+	case l.sayFarewell():
+		l.closeLanes()
+	default:
 		l.free()
 	}
 }
@@ -279,15 +282,20 @@ func (l *link) free() {
 	p.dropID(&l.knocker)
 	// The queue pairs go first: until then the device may touch the buffers.
 	l.destroyQP(&l.qp)
-	l.closeTarget()
-	l.lane.close()
-	l.closeOffers()
-	p.note(l.board.close())
+	l.closeLanes()
 	l.closeInbox()
 	for l.stream.ring.Len() > 0 {
 		l.popSend()
 	}
 	p.alert(l)
+}
+
+// closeLanes ends all use of the callers' buffers.
+func (l *link) closeLanes() {
+	l.closeTarget()
+	l.lane.close()
+	l.closeOffers()
+	l.port.note(l.board.close())
 }
 
 // bury frees a closed link's room in the CQs, which its last completions have had till now.
