@@ -15,6 +15,7 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/env"
+	"github.com/weft-fabric/weft/prov/internal/card"
 	"github.com/weft-fabric/weft/prov/ofi/internal/fi"
 	"github.com/weft-fabric/weft/util/engine"
 )
@@ -94,8 +95,8 @@ func (t transport) Probe(domain fabric.DomainConfig) (engine.Traits, error) {
 	if err != nil {
 		return engine.Traits{}, err
 	}
-	if domain.Encrypt || domain.TLS != nil {
-		return engine.Traits{}, fmt.Errorf("%w: libfabric moves bytes in the clear, and encryption is demanded (WEFT_ENCRYPT, or DomainConfig); use sockets or auto", fabric.ErrNotSupported)
+	if err := card.RefuseEncryption(domain, "libfabric"); err != nil {
+		return engine.Traits{}, err
 	}
 	return probe(s, domain)
 }

@@ -87,7 +87,7 @@ func (p *port) dispatch(n int) {
 		}
 		to := o.to
 		p.flying--
-		o.flying, o.to, to.proven = false, nil, to.proven || err == nil
+		o.to, to.proven = nil, to.proven || err == nil
 		if err != nil {
 			o.link.watch.trouble = err
 		}

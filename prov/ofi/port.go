@@ -3,7 +3,6 @@
 package ofi
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -101,14 +100,8 @@ func (p *port) open() (err error) {
 	if p.packet = min(d.packet, p.domain.MaxLength); p.packet < wire.MinPacket {
 		return fmt.Errorf("its messages have at most %d bytes; want %d", p.packet, wire.MinPacket)
 	}
-	cfg := mrcache.Config[fi.Registration]{
-		Register: p.register, Deregister: fi.Registration.Close, Monitor: d.monitor,
-		MaxBytes: int64(cmp.Or(p.host.Domain.CacheBytes, min(card.LockLimit()/2, mrcache.DefaultMaxBytes))),
-	}
-	if n := p.host.Domain.CacheEntries; n != 0 {
-		cfg.MaxEntries = new(max(n, 0))
-	}
-	if p.cache, err = mrcache.New(cfg); err != nil {
+	cfg := mrcache.Config[fi.Registration]{Register: p.register, Deregister: fi.Registration.Close, Monitor: d.monitor}
+	if p.cache, err = card.NewCache(p.host.Domain, cfg); err != nil {
 		return err
 	}
 	p.small = card.Pool{Register: p.own, Size: wire.MinPacket, Limit: math.MaxInt}

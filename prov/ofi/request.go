@@ -16,10 +16,9 @@ type op struct {
 	request fi.Request
 	chunk   *card.Chunk // nil for a caller's buffer
 	link    *link
-	to      *peer // while it is flying
+	to      *peer // nil unless it is flying: libfabric has it
 
 	queued bool // it waits to be posted
-	flying bool // libfabric has it
 	kept   bool // a packet that the peer has not acknowledged
 
 	left bool   // a packet that libfabric has sent
@@ -46,7 +45,7 @@ func (p *port) newOp(kind fi.Kind, l *link, c *card.Chunk, length int) *op {
 func (o *op) bytes() []byte { return o.chunk.Buf[:o.request.Length] }
 
 func (p *port) freeIfIdle(o *op) {
-	if !o.queued && !o.flying && !o.kept {
+	if !o.queued && o.to == nil && !o.kept {
 		o.chunk.Release()
 		*o = op{request: fi.Request{Context: o.request.Context}}
 		p.spareOps = append(p.spareOps, o)
@@ -84,7 +83,7 @@ func (l *link) post(q *queue, to *peer) {
 		n, err := p.ep.Post(batch)
 		p.counts.posts++
 		for _, o := range (*q)[:n] {
-			o.queued, o.flying, o.to = false, true, to
+			o.queued, o.to = false, to
 		}
 		to.users, p.flying = to.users+n, p.flying+n
 		if *q = slices.Delete(*q, 0, n); n > 0 {

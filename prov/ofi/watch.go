@@ -82,7 +82,7 @@ func (l *link) look() {
 		l.lookLast()
 		return
 	}
-	if l.in.run = 0; l.in.Next != l.in.told && l.peer != nil {
+	if l.in.run = 0; l.in.Next != l.in.told {
 		l.sendBare(wire.Ack)
 	}
 	stream, moves := l.stalls()
@@ -141,7 +141,7 @@ func (l *link) crowdedOut(unposted bool) bool {
 func (l *link) repeat() {
 	out := &l.out
 	for seq := out.ring.Head; seq != out.ring.Tail; seq++ {
-		if o := out.ring.At(seq); !o.queued && !o.flying {
+		if o := out.ring.At(seq); !o.queued && o.to == nil {
 			l.port.counts.repeats++
 			out.queue.push(o)
 		}

@@ -9,12 +9,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weft-fabric/weft/prov/internal/card"
-
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/prov/internal/card"
 	"github.com/weft-fabric/weft/prov/sockets"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"

@@ -8,9 +8,8 @@ import (
 	"math/rand/v2"
 	"time"
 
-	"github.com/weft-fabric/weft/prov/internal/card"
-
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/prov/internal/card"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 )

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/weft-fabric/weft/prov/internal/card"
-
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 )
 

@@ -6,9 +6,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/weft-fabric/weft/prov/internal/card"
-
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/prov/internal/card"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/engine"

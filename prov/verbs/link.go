@@ -10,7 +10,6 @@ import (
 	"syscall"
 
 	"github.com/weft-fabric/weft/prov/internal/card"
-
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/cqpool"

@@ -16,11 +16,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weft-fabric/weft/prov/internal/card"
-
 	"github.com/stretchr/testify/require"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/prov/internal/card"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/cqpool"

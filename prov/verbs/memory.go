@@ -3,17 +3,15 @@
 package verbs
 
 import (
-	"cmp"
 	"errors"
 	"log/slog"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 
-	"github.com/weft-fabric/weft/prov/internal/card"
-
 	"golang.org/x/sys/unix"
 
+	"github.com/weft-fabric/weft/prov/internal/card"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/mrcache"
@@ -58,14 +56,8 @@ func openMemory(d *device, a *adapter) (*memory, error) {
 		}
 		return m.measureCopyLimit()
 	})
-	cfg := mrcache.Config[ibv.MR]{
-		Register: m.register, Deregister: ibv.MR.Deregister, Monitor: d.monitor,
-		MaxBytes: int64(cmp.Or(d.domain.CacheBytes, min(card.LockLimit()/2, mrcache.DefaultMaxBytes))),
-	}
-	if n := d.domain.CacheEntries; n != 0 {
-		cfg.MaxEntries = new(max(n, 0))
-	}
-	if m.cache, err = mrcache.New(cfg); err != nil {
+	cfg := mrcache.Config[ibv.MR]{Register: m.register, Deregister: ibv.MR.Deregister, Monitor: d.monitor}
+	if m.cache, err = card.NewCache(d.domain, cfg); err != nil {
 		return nil, errors.Join(err, ctx.Close())
 	}
 	memories.Store(m, nil)

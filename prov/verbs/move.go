@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"github.com/weft-fabric/weft/prov/internal/card"
-
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/engine"

@@ -10,11 +10,10 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/weft-fabric/weft/prov/internal/card"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/prov/internal/card"
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/util/cqpool"
 	"github.com/weft-fabric/weft/util/engine"

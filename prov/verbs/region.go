@@ -9,9 +9,8 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/weft-fabric/weft/prov/internal/card"
-
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/prov/internal/card"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/engine"
 	"github.com/weft-fabric/weft/util/mrcache"

@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 
 	"github.com/weft-fabric/weft/prov/internal/card"
-
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 )

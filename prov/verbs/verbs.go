@@ -11,9 +11,8 @@
 package verbs
 
 import (
-	"fmt"
-
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/prov/internal/card"
 	"github.com/weft-fabric/weft/util/cqpool"
 	"github.com/weft-fabric/weft/util/engine"
 	"github.com/weft-fabric/weft/util/monitor"
@@ -83,8 +82,8 @@ func (t transport) Probe(domain fabric.DomainConfig) (engine.Traits, error) {
 	if _, err := t.cfg.complete(); err != nil {
 		return engine.Traits{}, err
 	}
-	if domain.Encrypt || domain.TLS != nil {
-		return engine.Traits{}, fmt.Errorf("%w: an RDMA device moves bytes in the clear, and encryption is demanded (WEFT_ENCRYPT, or DomainConfig); use sockets or auto", fabric.ErrNotSupported)
+	if err := card.RefuseEncryption(domain, "an RDMA device"); err != nil {
+		return engine.Traits{}, err
 	}
 	return probe(domain)
 }
