@@ -141,12 +141,13 @@ func TestRunSparesChildrenThatAreNotTheJobs(t *testing.T) {
 func TestRunGivesTheGraceDespiteEchoesAndWrappers(t *testing.T) {
 	everywhere(t, func(t *testing.T, p place) {
 		// The wrapper dies of the signal at once.
-		r := start(t, p.bash(2, `bash -c 'trap "echo told; sleep 0.5; echo saved; exit" HUP; (echo ready; exec sleep 300) & wait'; true`, "--grace=1m"))
+		r := start(t, p.bash(2, `bash -c 'trap "echo told; sleep 0.5; echo saved; exit" HUP TERM; (echo ready; exec sleep 300) & wait'; true`, "--grace=1m"))
 		require.Equal(t, "readyready", r.line()+r.line())
+		// The same signal twice might merge into one. Two that differ reach a process in either order.
 		r.signal(unix.SIGHUP)
-		r.signal(unix.SIGTERM) // the same again might merge with the first
+		r.signal(unix.SIGTERM)
 		e := r.wait()
-		assert.Equal(t, 129, e.status)
+		assert.Contains(t, []int{129, 143}, e.status)
 		assert.Equal(t, []string{"saved", "saved", "told", "told"}, sortedLines(e.stdout))
 	})
 }
