@@ -47,11 +47,15 @@ func (transport) OpenPort(h *engine.Host) (engine.Port, error) {
 	if h.Listen.IsValid() {
 		return nil, fmt.Errorf("%w: well-known addresses", fabric.ErrNotSupported)
 	}
+	p := &port{host: h}
+	if h.Endpoint.DialOnly {
+		return p, nil
+	}
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|socketFlags, 0)
 	if err != nil {
 		return nil, err
 	}
-	p := &port{host: h, addr: "@unixprov/" + rand.Text()}
+	p.addr = "@unixprov/" + rand.Text()
 	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: p.addr}); err != nil {
 		return nil, errors.Join(err, unix.Close(fd))
 	}
@@ -74,6 +78,9 @@ func transient(err error) bool { return errors.Is(err, unix.EAGAIN) || errors.Is
 func (p *port) Addresses() []fabric.Address { return []fabric.Address{{Addr: p.addr, Local: true}} }
 
 func (p *port) Dial(t engine.Target, c *engine.Conn) (engine.Link, error) {
+	if t.WellKnown {
+		return nil, engine.ErrOutOfReach
+	}
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|socketFlags, 0)
 	if err != nil {
 		return nil, err
@@ -81,6 +88,8 @@ func (p *port) Dial(t engine.Target, c *engine.Conn) (engine.Link, error) {
 	l := &link{port: p, fd: fd, conn: c}
 	if err = unix.Connect(fd, &unix.SockaddrUnix{Name: t.Addr}); err == nil {
 		err = l.watch(unix.EPOLLIN | unix.EPOLLOUT) // Up is an upcall, so it waits for the first event
+	} else if errors.Is(err, unix.EAGAIN) {
+		err = engine.ErrBacklog // the peer is only slow, so the engine dials again
 	}
 	if err != nil {
 		l.Close()
