@@ -108,7 +108,8 @@ func (g *Group) delegateStep(op *operation, s *step) error {
 		g.openDelegate([16]byte(op.bytes(&s.a)))
 		fallthrough
 	case doJudge:
-		if at[0] = 0; d.offload != nil {
+		at[0] = 0
+		if d.offload != nil {
 			at[0] = 1
 		}
 	case doTally:

@@ -36,7 +36,8 @@ func newHosts(cfg *Config) *hosts {
 	}
 	slices.SortStableFunc(h.seated, func(a, b int) int { return cmp.Compare(h.of[a], h.of[b]) })
 	for seat, rank := range h.seated {
-		if h.seat[rank] = seat; h.of[rank] == len(h.starts) {
+		h.seat[rank] = seat
+		if h.of[rank] == len(h.starts) {
 			h.starts = append(h.starts, seat)
 		}
 	}

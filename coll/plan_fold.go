@@ -55,7 +55,8 @@ func (p *plan) reduceByHost(c *call, result span, inPlace bool) {
 			l, r = r, l
 		}
 		lo, hi := 0, min(max((h.count+1)/2, h.of[l]+1), h.of[r])
-		if pc.owner = l; h.of[p.rank] >= hi {
+		pc.owner = l
+		if h.of[p.rank] >= hi {
 			lo, hi, pc.owner = hi, h.count, r
 		}
 		p.spread(result, lo, hi)
@@ -160,7 +161,8 @@ func (f *fold) deliver() {
 // is wanted on a host. Where any will do, that is nobody.
 func (f *fold) choose(pc *piece, t *term, host int) (*term, int) {
 	if !t.suits(host) {
-		if host = nobody; t.shared {
+		host = nobody
+		if t.shared {
 			host = t.hosts[pc.key%len(t.hosts)]
 		}
 	}

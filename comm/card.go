@@ -110,14 +110,16 @@ func termsOf(cards []*card) terms {
 	t := terms{revision: coll.NewestRevision, crowding: 1, hostOrder: true, multicast: true}
 	for _, c := range cards {
 		t.revision = min(t.revision, c.revision)
-		t.hostOrder, t.profiled = t.hostOrder && c.wishes&allowsHostOrder != 0, t.profiled || c.wishes&wantsProfile != 0
+		t.profiled = t.profiled || c.wishes&wantsProfile != 0
+		t.hostOrder = t.hostOrder && c.wishes&allowsHostOrder != 0
 		t.multicast = t.multicast && c.wishes&wantsMulticast != 0
 		h := hosts[c.host]
 		if h == nil {
 			h = &host{number: len(hosts)}
 			hosts[c.host] = h
 		}
-		if t.hosts = append(t.hosts, h.number); c.processors.Sign() > 0 {
+		t.hosts = append(t.hosts, h.number)
+		if c.processors.Sign() > 0 {
 			h.ranks++
 			h.processors.Or(&h.processors, &c.processors)
 		}

@@ -92,7 +92,8 @@ func (c *Comm) endMessages() error {
 			if t.op == fabric.OpRecv || t.op == fabric.OpRead || t.err == nil {
 				return
 			}
-			if dropped++; first == nil {
+			dropped++
+			if first == nil {
 				first = cause.Of(t.err)
 			}
 		})
@@ -165,7 +166,8 @@ func (j *job) closeComms(ctx context.Context) error {
 	all := j.slots.comms()
 	var open []*Comm
 	for _, c := range all {
-		if c.closed.Store(true); !c.leaving.Swap(true) {
+		c.closed.Store(true)
+		if !c.leaving.Swap(true) {
 			open = append(open, c)
 		}
 	}

@@ -66,8 +66,9 @@ func (j *job) newComm(p plan) (*Comm, error) {
 	c.partner(AnyRank).rank, c.partner(AnyRank).peer = AnyRank, fabric.AnyPeer
 	peers, hosts := make([]fabric.Peer, len(p.members)), make([]int, len(p.members))
 	for rank, m := range p.members {
-		peers[rank], c.ranks[m.peer], c.partner(rank).rank, c.partner(rank).member = m.peer, rank, rank, m
-		hosts[rank] = j.hosts[m.worldRank]
+		peers[rank], hosts[rank] = m.peer, j.hosts[m.worldRank]
+		c.ranks[m.peer] = rank
+		c.partner(rank).rank, c.partner(rank).member = rank, m
 		c.partner(rank).asked.Store(p.mixed || p.slot == worldSlot && !j.outlastsWorld() || rank == p.rank)
 	}
 	if j.revision < 2 {

@@ -145,7 +145,8 @@ func (j *job) start(ctx context.Context, cfg *Config) (err error) {
 	if err != nil {
 		return err
 	}
-	if j.terms = termsOf(j.cards); !j.multicast {
+	j.terms = termsOf(j.cards)
+	if !j.multicast {
 		j.offloader = nil
 	}
 	j.endings.selections, j.endings.drives = map[uint64]selection{}, !j.oneGoroutine

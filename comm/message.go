@@ -258,7 +258,8 @@ func (c *Comm) await(ctx context.Context, t *transfer) (status Status, _ error) 
 	results, err := t.request.Wait(ctx)
 	if t.op == fabric.OpRecv {
 		result := &results[0]
-		if t.size = result.Len; err == nil || errors.Is(err, fabric.ErrTruncated) {
+		t.size = result.Len
+		if err == nil || errors.Is(err, fabric.ErrTruncated) {
 			status = c.statusOf(t.rank, result.Peer, result.Tag, element.Type(result.Data).Count(result.Size))
 			if t.grid != nil {
 				t.unpack()

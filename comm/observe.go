@@ -114,7 +114,8 @@ func (o *observer) polled(found bool) {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if o.lastPoll = time.Now(); found {
+	o.lastPoll = time.Now()
+	if found {
 		o.firstPoll = time.Time{}
 	} else if o.firstPoll.IsZero() {
 		o.firstPoll, o.pollsWarned = o.lastPoll, false

@@ -51,7 +51,8 @@ func (j *job) writeProfile(ctx context.Context) error {
 			if err == nil {
 				r, err = profile.Decode(data)
 			}
-			if r.Rank = rank; err != nil {
+			r.Rank = rank
+			if err != nil {
 				j.say(fmt.Sprintf("the profile lacks rank %d: %v", rank, cause.Of(err)))
 			} else {
 				all = append(all, r)

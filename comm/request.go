@@ -233,7 +233,8 @@ func WaitAll(ctx context.Context, requests ...Request) error {
 			rest = requests[i+1:]
 		}
 		_, stopped, err := r.wait(ctx, rest)
-		if canceled = canceled || stopped; err != nil {
+		canceled = canceled || stopped
+		if err != nil {
 			errs = append(errs, err)
 		}
 	}

@@ -116,7 +116,8 @@ func (a *agreement) reach() error {
 		a.inquire(leader)
 		a.send(ballotTag, element.Bytes(a.ballot), leader)
 		if v := a.newVerdict(); a.receive(proposalTag, element.Bytes(v), leader) {
-			if a.verdict = v; a.receive(commitTag, nil, leader) {
+			a.verdict = v
+			if a.receive(commitTag, nil, leader) {
 				return nil
 			}
 		}
@@ -135,7 +136,8 @@ func (a *agreement) lead() {
 	for rank := a.Rank() + 1; rank < a.Size(); rank++ {
 		if b := make([]ballot, 1); a.receive(ballotTag, element.Bytes(b), rank) {
 			fresh.add(rank)
-			voters, all.ID = append(voters, rank), max(all.ID, b[0].ID)
+			voters = append(voters, rank)
+			all.ID = max(all.ID, b[0].ID)
 			for i, word := range b[0].Taken {
 				all.Taken[i] |= word
 			}

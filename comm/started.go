@@ -124,7 +124,8 @@ func (c *Comm) collectiveWait() (waits.Wait, bool) {
 	for _, rank := range head.Ranks {
 		w.Ranks = append(w.Ranks, c.partner(rank).worldRank)
 	}
-	if slices.Sort(w.Ranks); len(w.Ranks) > 0 {
+	slices.Sort(w.Ranks)
+	if len(w.Ranks) > 0 {
 		w.What += ", which needs " + c.nameAll(w.Ranks)
 	} else {
 		w.Ranks, w.Guess = c.others(), true

@@ -84,7 +84,8 @@ func (c *Comm) pack(t *transfer, buf []byte, strides []Stride) (*transfer, []byt
 func (t *transfer) unpack() { walk(t.grid, t.packed[:t.size], t.strides, t.elem.Size(), false) }
 
 func (s *strided) release() {
-	if s.grid = nil; cap(s.packed) > maxKeptPacked {
+	s.grid = nil
+	if cap(s.packed) > maxKeptPacked {
 		s.packed = nil
 	}
 }

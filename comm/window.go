@@ -283,7 +283,8 @@ func (w *window) postAtomics(a *access, at *fabric.RMAOp) error {
 	}
 	for from := 0; from < len(a.buf); from += c.job.atomicSize {
 		to := min(from+c.job.atomicSize, len(a.buf))
-		if op.Offset = at.Offset + uint64(from); a.old != nil {
+		op.Offset = at.Offset + uint64(from)
+		if a.old != nil {
 			op.Result = a.old[from:to]
 		}
 		if err := c.channel.Atomic(a.buf[from:to], op); err != nil {

@@ -81,7 +81,8 @@ func (s *Source) Read() Snapshot {
 	var rest fabric.Traffic
 	handles := make(map[fabric.Peer]seen, len(peers))
 	for _, p := range peers {
-		if rest.Add(p.Traffic); p.Peer == fabric.AnyPeer {
+		rest.Add(p.Traffic)
+		if p.Peer == fabric.AnyPeer {
 			continue
 		}
 		before := s.handles[p.Peer]

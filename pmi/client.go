@@ -157,7 +157,8 @@ func (c *Client) checkKey(key string) error {
 func (c *Client) Barrier(ctx context.Context) error {
 	return wrap("barrier", c.call(ctx, func() error {
 		limit := c.joinTimeout
-		if c.joinTimeout = 0; limit == 0 {
+		c.joinTimeout = 0
+		if limit == 0 {
 			return c.launcher.Barrier(ctx)
 		}
 		bounded, cancel := context.WithTimeout(ctx, limit)

@@ -111,7 +111,8 @@ func (m *meeting) readPlace(v variables, rankName, sizeName string) error {
 	case size > rendezvous.MaxSize:
 		return fmt.Errorf("%s=%d: want at most %d", sizeName, size, rendezvous.MaxSize)
 	}
-	if m.Size = size; size == 1 && !v.has(rankName) {
+	m.Size = size
+	if size == 1 && !v.has(rankName) {
 		return nil
 	} else if errRank == nil && rank >= size {
 		return fmt.Errorf("%s=%d: want less than %s, which is %d; ranks start at 0", rankName, rank, sizeName, size)
@@ -124,7 +125,8 @@ func (m *meeting) readAddress(v variables, rankName string) (err error) {
 	case given != "":
 		host, port, _ := net.SplitHostPort(strings.TrimPrefix(given, "tcp://"))
 		number, ok := parsePort(port)
-		if m.Host, m.Ports = host, []int{number}; !ok || !isHost(host) {
+		m.Host, m.Ports = host, []int{number}
+		if !ok || !isHost(host) {
 			return fmt.Errorf("%s=%q: want the host of rank 0 and a port, such as node1:7000 or [fd00::1]:7000", env.Rendezvous, given)
 		}
 	case v.has("MASTER_ADDR") && (rankName != "SLURM_PROCID" || !v.has("SLURM_STEP_NODELIST")):
@@ -137,7 +139,8 @@ func (m *meeting) readAddress(v variables, rankName string) (err error) {
 		}
 		m.Job = fmt.Sprint("torch ", port)
 		// torchrun's own store may hold the port. It says so only in its later versions.
-		if m.Ports = derivedPorts(m.Job, spareTries); !strings.EqualFold(v("TORCHELASTIC_USE_AGENT_STORE"), "true") {
+		m.Ports = derivedPorts(m.Job, spareTries)
+		if !strings.EqualFold(v("TORCHELASTIC_USE_AGENT_STORE"), "true") {
 			m.Ports = append([]int{port}, m.Ports...)
 		}
 	case v.has("SLURM_STEP_NODELIST"):
@@ -181,7 +184,8 @@ func (m meeting) connect(ctx context.Context) (*Client, error) {
 		rendezvous.Withdraw(ctx, m.Config, why)
 		return nil, connectError(m.Rank, err)
 	}
-	if m.Timeout = timeout; timeout == 0 {
+	m.Timeout = timeout
+	if timeout == 0 {
 		m.Timeout, m.KeyWait = defaultJoinTimeout, defaultKeyWait
 	}
 	m.Warn = func(text string) { fmt.Fprintln(os.Stderr, "weft: warning:", text) }

@@ -63,7 +63,8 @@ const (
 )
 
 func (m *Mux) nextID() connID {
-	if m.lastID++; m.single {
+	m.lastID++
+	if m.single {
 		m.lastID = m.lastID&^(1<<portBits-1) | firstPort<<portBits
 	} else if uint16(m.lastID) < firstPort {
 		m.lastID += firstPort
@@ -130,7 +131,8 @@ func (c *Conn) claimPort() {
 
 func (c *Conn) freePort() {
 	if m := c.m; m.dialers[c.addr.AddrPort] == c {
-		if delete(m.dialers, c.addr.AddrPort); len(m.dialers) == 0 {
+		delete(m.dialers, c.addr.AddrPort)
+		if len(m.dialers) == 0 {
 			m.dialers = map[netip.AddrPort]*Conn{} // a map never gives back its memory
 		}
 	}

@@ -88,7 +88,8 @@ func (l *listener) setDeadline(t time.Time) {
 	if l.timer != nil {
 		l.timer.Stop()
 	}
-	if l.deadline = t; t.IsZero() {
+	l.deadline = t
+	if t.IsZero() {
 		return
 	}
 	now := time.Now()

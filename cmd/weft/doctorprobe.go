@@ -63,7 +63,8 @@ type talk struct {
 
 func (e *exam) talkTo(other int, phase uint64) *talk {
 	t := &talk{ep: e.ep, peer: e.peers[other], own: phase | uint64(e.team.Rank()), other: phase | uint64(other)}
-	if t.request, t.err = e.ep.NewRequest(); t.own < t.other {
+	t.request, t.err = e.ep.NewRequest()
+	if t.own < t.other {
 		t.from = t.peer
 	}
 	return t
@@ -127,7 +128,8 @@ func (e *exam) connect(ctx context.Context, r *pairResult) {
 	t := e.talkTo(r.To, 0)
 	dialing, cancel := context.WithTimeout(ctx, e.Timeout+e.Timeout/2+time.Second) // the endpoint's own error says more
 	defer cancel()
-	if t.order(dialing, orderPing); r.failed(stepConnect, t.err) {
+	t.order(dialing, orderPing)
+	if r.failed(stepConnect, t.err) {
 		return
 	}
 	link, _ := e.ep.PeerInfo(t.peer)
@@ -139,7 +141,8 @@ func (e *exam) connect(ctx context.Context, r *pairResult) {
 	_, _ = rand.NewChaCha8([32]byte{}).Read(out)
 	t.recv(tagBulk, in)
 	t.send(tagBulk, out, 0)
-	if t.order(ctx, orderEcho); t.err == nil && !bytes.Equal(in, out) {
+	t.order(ctx, orderEcho)
+	if t.err == nil && !bytes.Equal(in, out) {
 		t.err = errAltered
 	}
 	r.failed(stepLarge, t.err)

@@ -190,7 +190,8 @@ func rankRanges(ranks []int) string {
 		for i+1 < len(ranks) && ranks[i+1] == ranks[i]+1 {
 			i++
 		}
-		if parts = append(parts, strconv.Itoa(ranks[first])); i > first {
+		parts = append(parts, strconv.Itoa(ranks[first]))
+		if i > first {
 			parts[len(parts)-1] += "-" + strconv.Itoa(ranks[i])
 		}
 	}

@@ -88,7 +88,8 @@ func (t *launcherTeam) gather(ctx context.Context, own []byte) (all [][]byte, er
 }
 
 func (t *launcherTeam) broadcast(ctx context.Context, value []byte) (_ []byte, err error) {
-	if t.step++; t.Rank() == 0 {
+	t.step++
+	if t.Rank() == 0 {
 		err = t.Put(ctx, t.key(0), value)
 	}
 	if err == nil {

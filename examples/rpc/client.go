@@ -55,9 +55,11 @@ func (c *client) call(ctx context.Context, procedure string, input, bulk []byte)
 }
 
 func (s *session) exchange(ctx context.Context, r request) ([]byte, error) {
-	if r.Left = longestCall; ctx.Err() != nil {
-		return nil, ctx.Err()
-	} else if deadline, ok := ctx.Deadline(); ok {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	r.Left = longestCall
+	if deadline, ok := ctx.Deadline(); ok {
 		r.Left = time.Until(deadline)
 	}
 	text, err := json.Marshal(r)

@@ -51,7 +51,8 @@ func openNode(hints fabric.Hints, ec fabric.EndpointConfig, dc dispatch.Config) 
 	if ec.CQ, err = n.domain.OpenCQ(fabric.CQConfig{}); err == nil {
 		n.av, err = n.domain.OpenAddressVector()
 	}
-	if ec.Addresses = n.av; err == nil {
+	ec.Addresses = n.av
+	if err == nil {
 		n.ep, err = n.domain.OpenEndpoint(ec)
 	}
 	if err == nil {

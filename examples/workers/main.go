@@ -103,7 +103,8 @@ func (m *manager) manage(ctx context.Context, c *comm.Comm) error {
 			workers--
 			err = comm.Send[task](ctx, c, nil, status.Rank, stopTag)
 		} else {
-			err, todo = comm.Send(ctx, c, todo[:1], status.Rank, taskTag), todo[1:]
+			err = comm.Send(ctx, c, todo[:1], status.Rank, taskTag)
+			todo = todo[1:]
 		}
 		if err != nil {
 			return err

@@ -129,7 +129,9 @@ func parseLine(line string) ([]item, error) {
 			if it, err = parseItem(word); i == 1 && isAddress(words[0]) && !isAddress(it.names) && !strings.Contains(line, ",") {
 				err = errors.New("it follows an address, as in /etc/hosts: keep one of the two, or put a comma between two hosts")
 			}
-			if items, bare = append(items, it), bare+1; it.slots >= 0 {
+			items = append(items, it)
+			bare++
+			if it.slots >= 0 {
 				bare = 0
 			}
 		case len(items) == 0:

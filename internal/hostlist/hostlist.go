@@ -115,7 +115,8 @@ func parse(entry string) ([]part, error) {
 
 func parseSpan(item string) (span, error) {
 	from, to, isRange := strings.Cut(item, "-")
-	if from, to = strings.TrimSpace(from), strings.TrimSpace(to); !isRange {
+	from, to = strings.TrimSpace(from), strings.TrimSpace(to)
+	if !isRange {
 		to = from
 	}
 	first, errFirst := strconv.ParseUint(from, 10, 63)
@@ -130,7 +131,8 @@ func combine(prefix string, parts []part, yield func(string, error) bool) bool {
 	if len(parts) == 0 {
 		return yield(prefix, nil)
 	}
-	if prefix += parts[0].text; parts[0].spans == nil {
+	prefix += parts[0].text
+	if parts[0].spans == nil {
 		return yield(prefix, nil)
 	}
 	for _, s := range parts[0].spans {

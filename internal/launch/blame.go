@@ -103,7 +103,8 @@ func (j *job) fail(f *failure) {
 	reprieve, grace := j.grace(failureGrace), j.grace(failureGrace)
 	for number, r := range j.ranks {
 		if !r.exited && (r.failing || r.abort != nil || f.mayFollow() && !r.left.IsZero()) {
-			if spared = append(spared, number); r.failing {
+			spared = append(spared, number)
+			if r.failing {
 				reprieve = j.grace(interruptGrace)
 			}
 		}

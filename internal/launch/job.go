@@ -224,7 +224,8 @@ func (j *job) handle(h *host, e local.Event) {
 	switch e.Kind {
 	case local.Ready:
 		// No rank starts before every host has shown that it can run its own.
-		if h.ready, j.unready = true, j.unready-1; j.unready == 0 && j.failure == nil {
+		h.ready = true
+		if j.unready--; j.unready == 0 && j.failure == nil {
 			j.order(local.Order{Kind: local.Start})
 		}
 	case local.Exited:

@@ -100,7 +100,8 @@ func (l *login) await(greeting string) (string, error) {
 		if rest, ok := bytes.CutPrefix(line, []byte(greeting)); ok && err == nil {
 			return string(bytes.TrimSpace(rest)), nil
 		}
-		if _, _ = l.chatter.Write(line); err != nil && !errors.Is(err, bufio.ErrBufferFull) {
+		_, _ = l.chatter.Write(line)
+		if err != nil && !errors.Is(err, bufio.ErrBufferFull) {
 			return "", errors.New("the connection was closed")
 		}
 	}

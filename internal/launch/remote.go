@@ -70,7 +70,8 @@ func (j *job) startRemotes() error {
 	s.Umask = unix.Umask(0)
 	unix.Umask(s.Umask)
 	if path, err := exec.LookPath(j.Command[0]); err == nil { // or else the hosts may have it
-		if s.Plan.Path = path; !filepath.IsAbs(path) {
+		s.Plan.Path = path
+		if !filepath.IsAbs(path) {
 			s.Plan.Path = s.Dir + "/" + path // not cleaned: ".." may follow a link
 		}
 		target, _ := filepath.EvalSymlinks(s.Plan.Path)
@@ -209,7 +210,8 @@ func (c *connection) greet(ctx context.Context, cancel context.CancelCauseFunc, 
 	defer overdue.Stop()
 	if !c.direct {
 		platform, err := l.await(shellGreeting)
-		if overdue.Reset(limit); err == nil && c.setup.Copied {
+		overdue.Reset(limit)
+		if err == nil && c.setup.Copied {
 			err = l.sendSelf(platform, func() { overdue.Reset(limit) })
 		} else if err == nil {
 			self, _ := os.Executable() // logIn has checked it
@@ -269,7 +271,8 @@ func (c *connection) serve(ctx context.Context, l *login, endTurn func()) error 
 		case attached:
 			stdout, stderr, pmi := rankStreams(rank)
 			streams := local.Streams{Stdout: conn.Stream(stdout), Stderr: conn.Stream(stderr), PMI: conn.Stream(pmi)}
-			if j.post(func() { j.attach(rank, streams) }); rank == 0 {
+			j.post(func() { j.attach(rank, streams) })
+			if rank == 0 {
 				go j.copyInput(conn.Stream(inputStream))
 			}
 		case swept, notSwept:

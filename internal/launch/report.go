@@ -71,7 +71,8 @@ func (j *job) timeOut() {
 			}
 		}
 	}
-	if j.overdue = true; members == nil {
+	j.overdue = true
+	if members == nil {
 		j.sumUp()
 		return
 	}

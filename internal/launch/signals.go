@@ -79,7 +79,8 @@ func (j *job) killAll() {
 }
 
 func (j *job) hostPaused(h *host) {
-	if h.paused = true; !slices.ContainsFunc(j.hosts, func(h *host) bool { return !h.paused }) {
+	h.paused = true
+	if !slices.ContainsFunc(j.hosts, func(h *host) bool { return !h.paused }) {
 		j.stop()
 	}
 }

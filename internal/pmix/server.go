@@ -50,7 +50,8 @@ func Find(get func(string) string) (Server, error) {
 	if err != nil {
 		return Server{}, fmt.Errorf("pmi: PMIX_RANK=%q: want a whole number, 0 or more", get("PMIX_RANK"))
 	}
-	if s.rank = uint32(rank); s.namespace == "" {
+	s.rank = uint32(rank)
+	if s.namespace == "" {
 		return Server{}, fmt.Errorf("pmi: rank %d: PMIX_RANK is set, and PMIX_NAMESPACE is not", rank)
 	}
 	return s, nil

@@ -38,7 +38,8 @@ type unpacker struct {
 }
 
 func (u *unpacker) fail(err error) {
-	if u.b = nil; u.err == nil {
+	u.b = nil
+	if u.err == nil {
 		u.err = err
 	}
 }
@@ -56,7 +57,8 @@ func (u *unpacker) take(n uint64) []byte {
 // integer returns a negative number in two's complement.
 func (u *unpacker) integer(i integer) (v uint64) {
 	if u.varints && i.width > 1 {
-		if v = u.varint(); i.signed {
+		v = u.varint()
+		if i.signed {
 			v = v>>1 ^ -(v & 1)
 		}
 		return v

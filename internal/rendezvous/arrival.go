@@ -80,7 +80,8 @@ func (s *server) noteWrongKey(rank int, from net.Addr) {
 	if !s.isRank(rank) || rank == 0 || s.came[rank] || s.wrongKey[rank] != "" {
 		return
 	}
-	if s.wrongKey[rank] = origin(from); len(s.wrongKey) == 1 {
+	s.wrongKey[rank] = origin(from)
+	if len(s.wrongKey) == 1 {
 		s.warn(fmt.Sprintf("refused rank %d, %s: its WEFT_JOB_KEY is not that of rank 0", rank, origin(from)))
 	}
 	s.watchWrongKeys()

@@ -224,8 +224,10 @@ func (cfg Config) dial(ctx context.Context, address string) (net.Conn, greeting,
 func (cfg Config) arrive(ctx context.Context, conn net.Conn, g greeting, excuse string) (*Client, error) {
 	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	l, err := respond(conn, cfg.Key, g, cfg.Rank)
-	if stop(); err != nil {
-		if _ = conn.Close(); errors.Is(err, errWrongKey) {
+	stop()
+	if err != nil {
+		_ = conn.Close()
+		if errors.Is(err, errWrongKey) {
 			err = refusal{errors.New("its WEFT_JOB_KEY is not that of rank 0")}
 		}
 		return nil, err

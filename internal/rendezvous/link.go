@@ -72,7 +72,8 @@ func challenge(conn net.Conn, key string, g greeting) (_ *link, rank int, err er
 		return nil, 0, errStranger
 	}
 	proved := hmac.Equal(h.Proof[:], derive(key, "proof", g, h))
-	if err = binary.Write(conn, binary.BigEndian, proved); !proved {
+	err = binary.Write(conn, binary.BigEndian, proved)
+	if !proved {
 		return nil, int(h.Rank), errWrongKey
 	}
 	return newLink(conn, derive(key, "down", g, h), derive(key, "up", g, h)), int(h.Rank), err

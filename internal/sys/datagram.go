@@ -110,7 +110,8 @@ func (d *Datagrams) Recv(fd int, buffers [][]byte) int {
 		return n
 	}
 	size, errno := call(unix.SYS_RECVMSG, fd, unsafe.Pointer(&d.headers[0]), unix.MSG_DONTWAIT, 0)
-	if d.headers[0].size = uint32(size); errno != 0 {
+	d.headers[0].size = uint32(size)
+	if errno != 0 {
 		return 0
 	}
 	return 1
@@ -122,7 +123,8 @@ func (d *Datagrams) RecvPlain(fd int, b []byte) int {
 	s.iov.Base, h.Namelen, h.Controllen = &b[0], uint32(len(s.address)), 0
 	size, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(start(b)), uintptr(len(b)),
 		unix.MSG_DONTWAIT, uintptr(unsafe.Pointer(h.Name)), uintptr(unsafe.Pointer(&h.Namelen)))
-	if h.size = uint32(size); errno != 0 {
+	h.size = uint32(size)
+	if errno != 0 {
 		return 0
 	}
 	return 1

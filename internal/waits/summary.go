@@ -183,16 +183,20 @@ func (c *Collector) describe(circle []edge) []string {
 	lines := []string{""}
 	for i, e := range circle {
 		rank := circle[(i+len(circle)-1)%len(circle)].to
-		if ranks = append(ranks, rank); i < maxShown {
+		ranks = append(ranks, rank)
+		if i < maxShown {
 			lines = append(lines, fmt.Sprintf("rank %d waits for rank %d, in %s: %s", rank, e.to, c.reports[rank].Calls[0], e.what))
 		}
 	}
 	slices.Sort(ranks)
-	if lines[0] = "deadlock: " + Ranks(ranks) + " wait for each other"; len(ranks) == 1 {
-		lines[0] = "deadlock: " + Ranks(ranks) + " waits for itself"
+	lines[0] = Ranks(ranks) + " wait for each other"
+	if len(ranks) == 1 {
+		lines[0] = Ranks(ranks) + " waits for itself"
 	}
 	if slices.ContainsFunc(ranks, func(rank int) bool { return c.reports[rank].Moving }) {
-		lines[0] = strings.TrimPrefix(lines[0], "deadlock: ") + " at this moment, but messages still move"
+		lines[0] += " at this moment, but messages still move"
+	} else {
+		lines[0] = "deadlock: " + lines[0]
 	}
 	return lines
 }

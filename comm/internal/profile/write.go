@@ -25,7 +25,9 @@ func WriteTotals(w io.Writer, ranks []Rank) error {
 	for i, r := range ranks {
 		calls := int64(0)
 		for _, t := range r.Totals {
-			rows, took[t.Name], calls = append(rows, row{t, &ranks[i]}), took[t.Name]+t.Took, calls+t.Calls
+			rows = append(rows, row{t, &ranks[i]})
+			took[t.Name] += t.Took
+			calls += t.Calls
 		}
 		if calls > int64(len(r.Events)) {
 			fmt.Fprintf(&text, "the timeline has only the first %d of the %d calls of rank %d\n", len(r.Events), calls, r.Rank)

@@ -137,7 +137,8 @@ func endAll(mark string) {
 			if p.PID == os.Getpid() || p.Dead || !ours && !proc.StartedWith(p.PID, mark) {
 				continue
 			}
-			if found = true; ours || time.Since(start) > moment {
+			found = true
+			if ours || time.Since(start) > moment {
 				_ = unix.Kill(p.PID, unix.SIGKILL)
 			} else if !warned[p.PID] {
 				warned[p.PID] = true

@@ -81,7 +81,8 @@ func (w *Writer) Write(text []byte) (int, error) {
 	if end > 0 {
 		w.whole = len(w.held) + end
 	}
-	if w.held = append(w.held, text...); w.waits {
+	w.held = append(w.held, text...)
+	if w.waits {
 		s.backlog += len(text)
 	}
 	w.flush()
@@ -165,7 +166,8 @@ func (w *Writer) emit(text []byte) {
 		text = s.labelled
 	}
 	s.put(text)
-	if s.open = w; text[len(text)-1] == '\n' {
+	s.open = w
+	if text[len(text)-1] == '\n' {
 		s.open, w.yields = nil, false
 	}
 }

@@ -20,7 +20,8 @@ func (h *Host) obey(o Order) {
 		h.started = true
 	case Pass:
 		h.signalAll(o.Signal)
-		if h.paused = o.Signal == unix.SIGTSTP || h.paused && o.Signal != unix.SIGCONT; o.Signal == unix.SIGTSTP {
+		h.paused = o.Signal == unix.SIGTSTP || h.paused && o.Signal != unix.SIGCONT
+		if o.Signal == unix.SIGTSTP {
 			h.Tell(Event{Kind: Paused})
 		}
 	case End:
@@ -63,7 +64,8 @@ func (h *Host) end(s syscall.Signal, spared map[int]bool) {
 		case filters[m.PID] || m.rank != nil && spared[m.rank.number]:
 			everyone = false
 		default:
-			if targets = append(targets, m.PID); isRank {
+			targets = append(targets, m.PID)
+			if isRank {
 				m.rank.ended = m.rank.ended || !m.Exiting
 			} else if m.Catches(s) {
 				h.saving = append(h.saving, m.PID)

@@ -106,7 +106,8 @@ func (h *Host) start(index int) (err error) {
 	defer func() {
 		_ = input.Close()
 		for i, f := range ours {
-			if _ = unix.Close(int(theirs[i+1])); err != nil {
+			_ = unix.Close(int(theirs[i+1]))
+			if err != nil {
 				_ = f.Close()
 			}
 		}

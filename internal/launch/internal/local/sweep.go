@@ -42,7 +42,8 @@ func (h *Host) sweep(linger time.Duration) bool {
 		var killed []int
 		for _, m := range members {
 			isFilter := h.live[m.PID] == nil && (filters[m.PID] || filters[m.Parent] || len(h.inputs(m.PID)) > 0)
-			if filters[m.PID] = isFilter; m.Dead || spent < linger && (isFilter || m.Busy && spent < settleTime) {
+			filters[m.PID] = isFilter
+			if m.Dead || spent < linger && (isFilter || m.Busy && spent < settleTime) {
 				continue
 			}
 			if isFilter && warn {

@@ -117,7 +117,8 @@ func (c *Conn) transmit(w *bufio.Writer) {
 			if len(f) > w.Available() {
 				_ = w.Flush()
 			}
-			if _, _ = w.Write(f); len(c.frames) == 0 {
+			_, _ = w.Write(f)
+			if len(c.frames) == 0 {
 				_ = w.Flush()
 			}
 		case <-c.ctx.Done():
