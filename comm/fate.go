@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/weft-fabric/weft/fabric"
+	"github.com/weft-fabric/weft/internal/pmiwire"
 	"github.com/weft-fabric/weft/pmi"
 )
 
@@ -25,10 +26,10 @@ const maxGoodbyes = 64
 // The keys that a rank puts, each followed by its number.
 const (
 	nameKey     = "weft-name-"
-	cardKey     = "weft-card-"     // before the barrier: it is not of the first release
-	joinedKey   = "weft-joined-"   // after the barrier: whoever sees this would see the next
-	finishedKey = "weft-finished-" // in Close
-	failingKey  = "weft-failing-"  // before a failure, so that "weft run" waits for its text
+	cardKey     = "weft-card-"        // before the barrier: it is not of the first release
+	joinedKey   = "weft-joined-"      // after the barrier: whoever sees this would see the next
+	finishedKey = pmiwire.FinishedKey // in Close
+	failingKey  = pmiwire.FailingKey  // before a failure, so that "weft run" waits for its text
 )
 
 func keyOf(prefix string, rank int) string { return prefix + strconv.Itoa(rank) }

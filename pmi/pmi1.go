@@ -103,12 +103,8 @@ func limit(text string, otherwise int) int {
 	return n - 1
 }
 
-// A value is stored in pieces, under KEY.0, KEY.1 and so on. Each piece is a
-// mark, which says whether another follows, and then bytes in hex.
 const (
-	markMore = "m"
-	markLast = "z"
-
+	// keySuffix is for the number of a piece: see [pmiwire.MarkMore].
 	keySuffix = len(".65535")
 	// replyRoom is for the words of get_result, whose line launchers limit too.
 	replyRoom = 64
@@ -119,15 +115,15 @@ func (p *pmi1) MaxKey() int { return min(p.maxKey, pmiwire.MaxRequest/4) - keySu
 func (p *pmi1) Put(ctx context.Context, key string, value []byte) error {
 	for i := 0; ; i++ {
 		head := "cmd=put " + p.address(key, i) + " value="
-		room := (min(p.maxValue, pmiwire.MaxRequest-max(len(head)+1, replyRoom)) - len(markMore)) / 2
+		room := (min(p.maxValue, pmiwire.MaxRequest-max(len(head)+1, replyRoom)) - len(pmiwire.MarkMore)) / 2
 		if room < 1 {
 			return errors.New("the launcher's limits leave no room for a value")
 		}
-		n, mark := room, markMore
+		n, mark := room, pmiwire.MarkMore
 		if len(value) <= room {
-			n, mark = len(value), markLast
+			n, mark = len(value), pmiwire.MarkLast
 		}
-		if _, err := p.call(ctx, head+mark+hex.EncodeToString(value[:n]), "put_result"); err != nil || mark == markLast {
+		if _, err := p.call(ctx, head+mark+hex.EncodeToString(value[:n]), "put_result"); err != nil || mark == pmiwire.MarkLast {
 			return err
 		}
 		value = value[n:]
@@ -153,8 +149,8 @@ func (p *pmi1) Get(ctx context.Context, key string) ([]byte, error) {
 // appendPiece decodes one piece. Each but the last must add a byte, so that a
 // value has a bounded number of them.
 func appendPiece(value []byte, piece string) (_ []byte, more bool, err error) {
-	more = strings.HasPrefix(piece, markMore) && piece != markMore
-	if more || strings.HasPrefix(piece, markLast) {
+	more = strings.HasPrefix(piece, pmiwire.MarkMore) && piece != pmiwire.MarkMore
+	if more || strings.HasPrefix(piece, pmiwire.MarkLast) {
 		if value, err = hex.AppendDecode(value, []byte(piece[1:])); err == nil && len(value) <= MaxValueSize {
 			return value, more, nil
 		}

@@ -254,7 +254,7 @@ func FuzzAppendPiece(f *testing.F) {
 		value, more, err := appendPiece(nil, piece)
 		if err == nil {
 			require.Equal(t, strings.ToLower(piece[1:]), fmt.Sprintf("%x", value))
-			require.Equal(t, piece[:1] == markMore, more)
+			require.Equal(t, piece[:1] == pmiwire.MarkMore, more)
 			require.False(t, more && len(value) == 0)
 		}
 	})

@@ -11,6 +11,7 @@ import (
 
 	"github.com/weft-fabric/weft/internal/launch/internal/local"
 	"github.com/weft-fabric/weft/internal/pmiserver"
+	"github.com/weft-fabric/weft/internal/pmiwire"
 	"github.com/weft-fabric/weft/internal/waits"
 )
 
@@ -20,11 +21,6 @@ import (
 // that fail without our doing the likeliest cause is named.
 
 const (
-	// failingKey, with its rank after it, is put by a rank that is about to fail,
-	// before it closes any link.
-	failingKey = "weft-failing-"
-	// finishedKey is put in the same way by a rank that closes the world.
-	finishedKey = "weft-finished-"
 	// together is the time within which news from two ranks may come in either order.
 	together = 250 * time.Millisecond
 
@@ -45,7 +41,7 @@ func (f *failure) mayFollow() bool { return f.rank != nobody && f.status <= 2 }
 type rank struct {
 	host       *host
 	left       time.Time // when it first showed that it was leaving the job
-	failing    bool      // it showed that by failingKey
+	failing    bool      // it showed that by pmiwire.FailingKey
 	abort      *failure
 	unfinished bool // it joined, and did not finalize
 	finalized  bool
@@ -83,10 +79,10 @@ func (j *job) watchPut(number int, key string, value []byte) (discard bool) {
 		j.post(func() { j.takeReport(number, key, value) })
 		return true
 	}
-	if prefix, ok := strings.CutSuffix(key, strconv.Itoa(number)); ok && (prefix == failingKey || prefix == finishedKey) {
+	if prefix, ok := strings.CutSuffix(key, strconv.Itoa(number)); ok && (prefix == pmiwire.FailingKey || prefix == pmiwire.FinishedKey) {
 		j.post(func() {
 			r := &j.ranks[number]
-			r.failing = r.failing || prefix == failingKey
+			r.failing = r.failing || prefix == pmiwire.FailingKey
 			j.leave(r)
 		})
 	}

@@ -4,6 +4,8 @@ import (
 	"encoding/hex"
 	"strconv"
 	"strings"
+
+	"github.com/weft-fabric/weft/internal/pmiwire"
 )
 
 // A Watcher sees a value that a rank has put with package pmi, before the rank has
@@ -32,20 +34,19 @@ func (s *Server) show(rank int, lastKey string) (freed int) {
 	return freed
 }
 
-// assemble undoes what package pmi does to a value: it is in pieces under KEY.0, KEY.1
-// and so on, each in hex after a mark, which is "z" for the last and "m" for the others.
+// assemble joins the pieces of a value: see [pmiwire.MarkMore].
 func (s *Server) assemble(lastKey string) (key string, pieces []string, value []byte, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	dot := strings.LastIndexByte(lastKey, '.')
-	if dot < 0 || !strings.HasPrefix(s.values[lastKey], "z") {
+	if dot < 0 || !strings.HasPrefix(s.values[lastKey], pmiwire.MarkLast) {
 		return "", nil, nil, false
 	}
 	key = lastKey[:dot]
-	for mark := "m"; mark == "m"; {
+	for mark := pmiwire.MarkMore; mark == pmiwire.MarkMore; {
 		piece := key + "." + strconv.Itoa(len(pieces))
 		if piece == lastKey {
-			mark = "z"
+			mark = pmiwire.MarkLast
 		}
 		digits, marked := strings.CutPrefix(s.values[piece], mark)
 		var err error
