@@ -155,10 +155,7 @@ func (g *Group) offer(id []byte) bool {
 	if !ok || g.offload.refuse {
 		return false
 	}
-	cfg := fabric.BarrierConfig{Rank: g.rank, ID: binary.LittleEndian.Uint64(id)}
-	for _, m := range g.members {
-		cfg.Members = append(cfg.Members, m.peer)
-	}
+	cfg := fabric.BarrierConfig{Members: g.peers(), Rank: g.rank, ID: binary.LittleEndian.Uint64(id)}
 	b, err := provider.OffloadBarrier(cfg)
 	if err == nil { // whatever the trouble, messages will do
 		g.offload.barrier = b

@@ -136,10 +136,7 @@ func (g *Group) delegateStep(op *operation, s *step) error {
 }
 
 func (g *Group) openDelegate(id [16]byte) {
-	cfg := fabric.OffloadConfig{Rank: g.rank, ID: id, Channel: g.data, Request: g.round, Context: delegateReady}
-	for _, m := range g.members {
-		cfg.Members = append(cfg.Members, m.peer)
-	}
+	cfg := fabric.OffloadConfig{Members: g.peers(), Rank: g.rank, ID: id, Channel: g.data, Request: g.round, Context: delegateReady}
 	if offload, err := g.delegate.offloader.Offload(cfg); err == nil { // whatever the trouble, messages will do
 		g.delegate.offload = offload
 	}

@@ -23,6 +23,8 @@ const MaxMembers = 1 << rootBits
 // NewestRevision is the newest [Config.Revision] that this build knows.
 const NewestRevision = 2
 
+const defaultLinger = 5 * time.Second
+
 // Config describes a group. All members give the same Members, Channel and ID.
 type Config struct {
 	// Members are the members' addresses in the order of their ranks, the
@@ -155,7 +157,7 @@ func (m *optionalMutex) unlock() {
 func NewGroup(ep fabric.Endpoint, cfg Config) (*Group, error) {
 	g := &Group{
 		ep: ep, events: cfg.Events, onRevoke: cfg.OnRevoke, rank: cfg.Rank, id: cfg.ID,
-		onLeave: cfg.OnLeave, name: cfg.Name, linger: cmp.Or(cfg.Linger, openingWait),
+		onLeave: cfg.OnLeave, name: cfg.Name, linger: cmp.Or(cfg.Linger, defaultLinger),
 		ranks: make(map[fabric.Peer]int, len(cfg.Members)),
 	}
 	if g.events == nil {
@@ -252,6 +254,17 @@ func (g *Group) Rank() int { return g.rank }
 
 // Size returns the number of members.
 func (g *Group) Size() int { return len(g.members) }
+
+func (g *Group) next() int     { return (g.rank + 1) % g.Size() }
+func (g *Group) previous() int { return (g.rank + g.Size() - 1) % g.Size() }
+
+// peers returns the members' addresses, by rank.
+func (g *Group) peers() (peers []fabric.Peer) {
+	for _, m := range g.members {
+		peers = append(peers, m.peer)
+	}
+	return peers
+}
 
 func invalid(format string, args ...any) error { // any: as in fmt
 	return fmt.Errorf("%w: %s", fabric.ErrInvalid, fmt.Sprintf(format, args...))

@@ -53,7 +53,7 @@ func TestLingerBoundsTheWaitForThePreviousRank(t *testing.T) {
 	require.False(t, nodes[0].Settled())
 	start := time.Now()
 	require.NoError(t, nodes[0].Close())
-	require.Less(t, time.Since(start), openingWait/2)
+	require.Less(t, time.Since(start), defaultLinger/2)
 	require.NoError(t, Broadcast(nodes[1].ctx, nodes[1].Group, []int{0}, 0))
 }
 

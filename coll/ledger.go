@@ -211,9 +211,6 @@ func (g *Group) compare() {
 	l.theirs = slices.Delete(l.theirs, 0, n)
 }
 
-func (g *Group) next() int     { return (g.rank + 1) % g.Size() }
-func (g *Group) previous() int { return (g.rank + g.Size() - 1) % g.Size() }
-
 // unchecked reports whether a collective that may have succeeded still awaits its check.
 func (g *Group) unchecked() bool {
 	if l := g.ledger; l != nil {

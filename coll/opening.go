@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"time"
 
 	"github.com/weft-fabric/weft/fabric"
 )
@@ -19,12 +18,8 @@ import (
 // empty ones, which no collective waits for: each is checked when it arrives, even
 // if its collective has ended by then.
 
-const (
-	// maxUnchecked is how many collectives a member may run ahead of the previous rank.
-	maxUnchecked = 64
-	// openingWait is the default of Config.Linger.
-	openingWait = 5 * time.Second
-)
+// maxUnchecked is how many collectives a member may run ahead of the previous rank.
+const maxUnchecked = 64
 
 // An opening is the receive for one opening message.
 type opening struct {

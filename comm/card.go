@@ -23,6 +23,9 @@ type card struct {
 	processors big.Int // a bit for each that it may run on
 }
 
+// firstRevision is that of a rank of the first release, which has no card and no desk.
+const firstRevision = 1
+
 // wishes are the settings that ranks must know of each other.
 type wishes uint8
 
@@ -129,7 +132,7 @@ func termsOf(cards []*card) terms {
 		for _, word := range h.processors.Bits() {
 			processors += bits.OnesCount(uint(word))
 		}
-		if t.revision >= 2 && processors > 0 {
+		if t.revision > firstRevision && processors > 0 {
 			t.crowding = max(t.crowding, (h.ranks+processors/2)/processors)
 		}
 	}

@@ -61,6 +61,12 @@ type partner struct {
 
 func (c *Comm) partner(rank int) *partner { return &c.partners[rank-AnyRank] }
 
+// memberOf returns the address of one of c's ranks on the world's endpoint.
+func (c *Comm) memberOf(rank int) member {
+	worldRank := c.partner(rank).worldRank
+	return member{c.job.peers[worldRank], worldRank}
+}
+
 func (j *job) newComm(p plan) (*Comm, error) {
 	c := &Comm{job: j, seat: p.seat, id: p.id, origin: p.origin, partners: make([]partner, 1+len(p.members)), ranks: map[fabric.Peer]int{}}
 	c.partner(AnyRank).rank, c.partner(AnyRank).peer = AnyRank, fabric.AnyPeer
@@ -71,7 +77,7 @@ func (j *job) newComm(p plan) (*Comm, error) {
 		c.partner(rank).rank, c.partner(rank).member = rank, m
 		c.partner(rank).asked.Store(p.mixed || p.slot == worldSlot && !j.outlastsWorld() || rank == p.rank)
 	}
-	if j.revision < 2 {
+	if j.revision <= firstRevision {
 		hosts = nil
 	}
 	ep, slot := p.ep.Endpoint, p.slot

@@ -85,7 +85,7 @@ func (j *job) askForCard(ctx context.Context, rank int) (*card, error) {
 	} else if !errors.Is(err, pmi.ErrNotFound) {
 		return nil, err
 	}
-	c := &card{revision: 1}
+	c := &card{revision: firstRevision}
 	if value, err = j.launcher.Get(ctx, keyOf(nameKey, rank)); err == nil {
 		err = c.name.UnmarshalBinary(value)
 	}
@@ -98,7 +98,7 @@ func (j *job) takeCards(ctx context.Context, p parcels) error {
 	parent, err := j.askForCard(ctx, (j.rank-1)/fanOut)
 	if err != nil {
 		return err
-	} else if parent.revision < 2 {
+	} else if parent.revision <= firstRevision {
 		return fabric.ErrNotSupported
 	}
 	peer, err := j.addresses.Insert(parent.name)
@@ -120,7 +120,7 @@ func (j *job) takeCards(ctx context.Context, p parcels) error {
 func (j *job) passCards(ctx context.Context, p parcels) error {
 	var children []fabric.Peer
 	for rank := j.rank*fanOut + 1; rank <= (j.rank+1)*fanOut && rank < j.size; rank++ {
-		if j.cards[rank].revision >= 2 {
+		if j.cards[rank].revision > firstRevision {
 			children = append(children, j.peers[rank])
 		}
 	}

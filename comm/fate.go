@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"time"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/pmiwire"
@@ -99,6 +100,13 @@ func (f *fates) saidGoodbye(rank int, peer fabric.Peer) bool {
 	return f.goodbyes[peer] || rank < maxGoodbyes && f.finished[rank]
 }
 
+// putWithin gives the launcher a value, when there is no caller's context to end the wait.
+func (j *job) putWithin(limit time.Duration, key string, value []byte) error {
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
+	defer cancel()
+	return j.launcher.Put(ctx, key, value)
+}
+
 // lookUp reports whether a rank has put a key, and whether the launcher answered.
 func (j *job) lookUp(prefix string, rank int) (found, answered bool) {
 	ctx, cancel := context.WithTimeout(context.Background(), launcherWait)
@@ -133,15 +141,13 @@ func (j *job) died(rank int) bool {
 	if len(j.peers) > maxGoodbyes || err != nil || info.State == fabric.LinkUp || errors.Is(info.Err, fabric.ErrPeerClosed) {
 		return false
 	}
-	return j.cards[rank].revision > 1
+	return j.cards[rank].revision > firstRevision
 }
 
 // leaveWord comes before the endpoints are closed.
 func (j *job) leaveWord(ctx context.Context) {
 	if j.launcherKeepsWord() {
-		ctx, cancel := context.WithTimeout(context.Background(), launcherWait)
-		defer cancel()
-		_ = j.launcher.Put(ctx, keyOf(finishedKey, j.rank), nil) // Finalize reports a launcher that is lost
+		_ = j.putWithin(launcherWait, keyOf(finishedKey, j.rank), nil) // Finalize reports a launcher that is lost
 		return
 	}
 	if len(j.peers) > maxGoodbyes {

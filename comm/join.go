@@ -153,7 +153,7 @@ func (j *job) start(ctx context.Context, cfg *Config) (err error) {
 	if j.endings.count, err = j.ep.OpenCounter(); err != nil {
 		return err
 	}
-	world := plan{seat: seat{j.ep, worldSlot}, rank: j.rank, mixed: j.revision < 2}
+	world := plan{seat: seat{j.ep, worldSlot}, rank: j.rank, mixed: j.revision <= firstRevision}
 	for rank, peer := range j.peers {
 		world.members = append(world.members, member{peer, rank})
 	}

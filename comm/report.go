@@ -2,7 +2,6 @@ package comm
 
 import (
 	"cmp"
-	"context"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -145,9 +144,7 @@ func (r *reporter) report(again bool) {
 	if key := waits.Key(j.rank, r.count); j.runner.local != nil {
 		j.runner.local.collect(key, value)
 	} else if j.launcher != nil {
-		ctx, cancel := context.WithTimeout(context.Background(), launcherWait)
-		defer cancel()
-		_ = j.launcher.Put(ctx, key, value) // it has been printed
+		_ = j.putWithin(launcherWait, key, value) // it has been printed
 	}
 }
 
@@ -160,7 +157,7 @@ func (j *job) askAwaited(report *waits.Report) {
 	}
 	slices.Sort(ranks)
 	for _, rank := range slices.Compact(ranks) {
-		if j.cards[rank].revision > 1 {
+		if j.cards[rank].revision > firstRevision {
 			j.ep.tell(j.peers[rank], pleaseReport, 0, uint32(j.rank))
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"runtime/debug"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -163,7 +164,7 @@ func (j *job) abort(status int, why string) {
 	if j.launcher == nil || j.abortByLauncher(status) != nil || j.launcher.Aborted() != nil { // no launcher will end the others
 		ctx, cancel := context.WithTimeout(context.Background(), abortWait)
 		defer cancel()
-		others := append(j.peers[:j.rank:j.rank], j.peers[j.rank+1:]...)
+		others := slices.Concat(j.peers[:j.rank], j.peers[j.rank+1:])
 		if notices, err := j.ep.tellAll(others, aborting|uint64(status)<<kindBits, fabric.Transmitted); err == nil {
 			_ = notices.Await(ctx) // one that is late finds this rank lost
 		}
@@ -175,9 +176,7 @@ func (j *job) abort(status int, why string) {
 func (j *job) announceFailure(why string) {
 	j.say(why)
 	if j.launcher != nil {
-		ctx, cancel := context.WithTimeout(context.Background(), abortWait)
-		defer cancel()
-		_ = j.launcher.Put(ctx, keyOf(failingKey, j.rank), nil) // only "weft run" has a use for it
+		_ = j.putWithin(abortWait, keyOf(failingKey, j.rank), nil) // only "weft run" has a use for it
 	}
 }
 

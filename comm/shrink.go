@@ -71,7 +71,7 @@ func (c *Comm) shrink(ctx context.Context, ch fabric.Channel) (*Comm, error) {
 	switch {
 	case c.closed.Load():
 		return nil, failed("shrink", fabric.ErrClosed)
-	case c.job.revision < 2:
+	case c.job.revision <= firstRevision:
 		return nil, failed("shrink", fmt.Errorf("%w: the job has a rank of the first release", fabric.ErrNotSupported))
 	case c.shrunk.Swap(true):
 		return nil, failed("shrink", invalid("the communicator was shrunk already; shrink the new one"))
@@ -229,8 +229,7 @@ func (c *Comm) successor(v verdict) (*Comm, error) {
 		} else if rank == c.Rank() {
 			p.rank = len(p.members)
 		}
-		worldRank := c.partner(rank).worldRank
-		p.members = append(p.members, member{j.peers[worldRank], worldRank})
+		p.members = append(p.members, c.memberOf(rank))
 	}
 	j.slots.noteID(p.id)
 	if p.rank < 0 || v[0] >= slotCount {

@@ -62,8 +62,7 @@ func (c *Comm) split(ctx context.Context, color, key int) (*Comm, error) {
 	slices.SortStableFunc(ranks, func(a, b int) int { return cmp.Compare(all[2*a+1], all[2*b+1]) })
 	p := plan{rank: slices.Index(ranks, c.Rank())}
 	for _, rank := range ranks {
-		worldRank := c.partner(rank).worldRank
-		p.members = append(p.members, member{c.job.peers[worldRank], worldRank})
+		p.members = append(p.members, c.memberOf(rank))
 	}
 
 	c.job.freeSettled()
