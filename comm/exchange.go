@@ -21,18 +21,18 @@ const (
 func (j *job) exchangeBy(ctx context.Context, exchange func(context.Context, []byte) ([][]byte, error), own *card) error {
 	all, err := exchange(ctx, own.appendTo(nil))
 	if err != nil {
-		return fmt.Errorf("Config.Exchange: %w", err)
+		return fmt.Errorf("Startup.Exchange: %w", err)
 	} else if len(all) != j.size {
-		return invalid("Config.Exchange returned %d values; want one for each of %d ranks", len(all), j.size)
+		return invalid("Startup.Exchange returned %d values; want one for each of %d ranks", len(all), j.size)
 	}
 	j.cards = make([]*card, j.size)
 	for rank, value := range all {
 		if j.cards[rank], _, err = parseCard(value); err != nil {
-			return invalid("the value of rank %d from Config.Exchange: %v", rank, err)
+			return invalid("the value of rank %d from Startup.Exchange: %v", rank, err)
 		}
 	}
 	if j.cards[j.rank].name != own.name {
-		return invalid("Config.Exchange did not return this process's own value as that of rank %d", j.rank)
+		return invalid("Startup.Exchange did not return this process's own value as that of rank %d", j.rank)
 	}
 	return j.insertNames()
 }
