@@ -6,15 +6,14 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"net"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/fabtests/bench"
+	"github.com/weft-fabric/weft/internal/env"
 	"github.com/weft-fabric/weft/internal/units"
 )
 
@@ -38,7 +37,7 @@ Tests:
 		flags.Func("test", "the test's `NAME`, or several with commas between them", o.setTests)
 		flags.Func("size", "the `SIZE` of one operation, such as 8, 4K or 1MiB", o.setSize)
 		flags.Func("time", "the `TIME` that each row is measured for (default 400ms)", o.setTime)
-		flags.Func("listen", "serve clients on `HOST:PORT` until interrupted", o.setListen)
+		flags.Func("listen", "serve clients on `HOST:PORT` until interrupted", hostPortFlag(&o.listen, 0))
 		flags.Func("connect", "measure against the server on `HOST:PORT`", func(text string) (err error) {
 			if o.server, err = fabric.ParseName(text); err != nil {
 				return errors.New("want HOST:PORT, with a port from 1 to 65535, such as 127.0.0.1:7000")
@@ -116,21 +115,10 @@ func (o *benchOptions) setSize(text string) error {
 	return err
 }
 
-func (o *benchOptions) setTime(text string) (err error) {
-	if o.time, err = time.ParseDuration(strings.ReplaceAll(word(text), " ", "")); err != nil || o.time <= 0 {
+func (o *benchOptions) setTime(text string) error {
+	var ok bool
+	if o.time, ok = env.ParseDuration(word(text)); !ok {
 		return errors.New("want a time above 0 with its unit, such as 400ms or 2s")
-	}
-	return nil
-}
-
-func (o *benchOptions) setListen(text string) error {
-	o.listen = strings.TrimSpace(text)
-	_, port, err := net.SplitHostPort(o.listen)
-	if err == nil {
-		_, err = strconv.ParseUint(port, 10, 16)
-	}
-	if err != nil {
-		return errors.New("want HOST:PORT, with a port from 0 to 65535, such as 127.0.0.1:7000")
 	}
 	return nil
 }
@@ -237,12 +225,7 @@ func (o *benchOptions) serve() error {
 	if err != nil {
 		return err
 	}
-	if o.asJSON {
-		err = printJSON(listenRow{info.Provider, node.Name().String()})
-	} else {
-		err = printf("%s: listening on %v\n", info.Provider, node.Name())
-	}
-	if err != nil {
+	if err := (listenRow{info.Provider, node.Name().String()}).print(o.asJSON); err != nil {
 		return errors.Join(err, node.Close())
 	}
 	return serveUntilDone(ctx, node)
@@ -260,6 +243,13 @@ func serveUntilDone(ctx context.Context, node *bench.Node) error {
 type listenRow struct {
 	Provider string `json:"provider"`
 	Listen   string `json:"listen"`
+}
+
+func (r listenRow) print(asJSON bool) error {
+	if asJSON {
+		return printJSON(r)
+	}
+	return printf("%s: listening on %s\n", r.Provider, r.Listen)
 }
 
 type benchRow struct {

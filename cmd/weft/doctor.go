@@ -4,11 +4,8 @@ import (
 	"context"
 	"errors"
 	"flag"
-	"fmt"
-	"net"
 	"os"
 	"strconv"
-	"strings"
 	"syscall"
 	"time"
 
@@ -82,17 +79,6 @@ const longestExamTime = time.Minute
 
 // patience bounds the wait for another process to finish a step.
 func (t examTerms) patience() time.Duration { return time.Minute + 4*t.Timeout + t.Time }
-
-func hostPortFlag(address *string, least uint64) func(string) error {
-	return func(text string) error {
-		*address = strings.TrimSpace(text)
-		_, port, _ := net.SplitHostPort(*address)
-		if number, err := strconv.ParseUint(port, 10, 16); err != nil || number < least {
-			return fmt.Errorf("want HOST:PORT, with a port from %d to 65535, such as 127.0.0.1:7000", least)
-		}
-		return nil
-	}
-}
 
 func examTimeFlag(d *time.Duration) func(string) error {
 	return func(text string) (err error) {

@@ -51,7 +51,7 @@ type pairResult struct {
 	NotAdmitted          bool
 }
 
-// A talk is one side of a pair's messages. The first error sticks until wait returns it.
+// A talk is one side of a pair's messages. After the first error its methods do nothing.
 type talk struct {
 	ep         fabric.Endpoint
 	request    fabric.Request
@@ -153,8 +153,8 @@ func (r *pairResult) failed(step string, err error) bool {
 		return false
 	}
 	r.Step, r.Failure, r.NotAdmitted = step, err.Error(), errors.Is(err, fabric.ErrNotAdmitted)
-	if op := new(*fabric.OpError); errors.As(err, op) { // its handle means nothing to the reader
-		r.Failure = (*op).Err.Error()
+	if op, ok := errors.AsType[*fabric.OpError](err); ok { // its handle means nothing to the reader
+		r.Failure = op.Err.Error()
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		r.Failure = "no answer in time"

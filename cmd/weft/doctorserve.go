@@ -135,11 +135,7 @@ func (o *doctorOptions) serve() error {
 		return err
 	}
 	at := tcpAddress(l.Addr())
-	if o.asJSON {
-		err = printJSON(listenRow{info.Provider, at.String()})
-	} else {
-		err = printf("%s: listening on %v\n", info.Provider, at)
-	}
+	err = listenRow{info.Provider, at.String()}.print(o.asJSON)
 	hints := o.hints
 	hints.Config.PortRange = strconv.Itoa(int(at.Port()))
 	if info.Config.Interface == "" && !at.Addr().IsUnspecified() {

@@ -6,8 +6,11 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"net"
 	"os"
+	"strconv"
 	"strings"
+	"time"
 
 	"github.com/weft-fabric/weft/fabric"
 )
@@ -93,6 +96,31 @@ func providerFlag(flags *flag.FlagSet, hints *fabric.Hints, otherwise string) {
 		}
 		return nil
 	})
+}
+
+// hostPortFlag takes HOST:PORT, and refuses a port below least.
+func hostPortFlag(address *string, least uint64) func(string) error {
+	return func(text string) error {
+		*address = strings.TrimSpace(text)
+		_, port, _ := net.SplitHostPort(*address)
+		if number, err := strconv.ParseUint(port, 10, 16); err != nil || number < least {
+			return fmt.Errorf("want HOST:PORT, with a port from %d to 65535, such as 127.0.0.1:7000", least)
+		}
+		return nil
+	}
+}
+
+// parseTime takes a bare number for seconds, as timeout(1) and mpiexec do.
+func parseTime(text string) (time.Duration, error) {
+	text = strings.ReplaceAll(word(text), " ", "")
+	if _, err := strconv.ParseFloat(text, 64); err == nil {
+		text += "s"
+	}
+	d, err := time.ParseDuration(text)
+	if err != nil || d < 0 {
+		return 0, errors.New("want a time such as 30s, 10m or 1h30m")
+	}
+	return d, nil
 }
 
 // best returns the first provider that discovery finds.

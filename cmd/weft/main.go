@@ -90,8 +90,12 @@ func asksForHelp(name string) bool {
 
 // report prints an error, and returns the exit status for it.
 func report(who string, err error) int {
-	if e := (statusError{}); err == nil || errors.As(err, &e) && e.error == nil {
-		return e.status
+	if err == nil {
+		return 0
+	}
+	exit, hasStatus := errors.AsType[statusError](err)
+	if hasStatus && exit.error == nil {
+		return exit.status
 	}
 	// The packages' own prefixes would only repeat ours.
 	text := strings.ReplaceAll(strings.TrimPrefix(strings.TrimPrefix(err.Error(), "bench: "), "weft: "), ": weft: ", ": ")
@@ -100,8 +104,8 @@ func report(who string, err error) int {
 		fmt.Fprintf(os.Stderr, "See \"%s --help\".\n", who)
 		return 2
 	}
-	if e := new(statusError); errors.As(err, e) {
-		return e.status
+	if hasStatus {
+		return exit.status
 	}
 	return 1
 }

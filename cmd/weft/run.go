@@ -6,9 +6,7 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"strconv"
 	"strings"
-	"time"
 
 	"github.com/weft-fabric/weft/internal/hostfile"
 	"github.com/weft-fabric/weft/internal/launch"
@@ -107,17 +105,4 @@ func placeRanks(cfg *launch.Config, lists, files []string) (err error) {
 	}
 	cfg.Hosts, err = hostfile.Deal(entries, cfg.Size)
 	return err
-}
-
-// parseTime takes a bare number for seconds, as timeout(1) and mpiexec do.
-func parseTime(text string) (time.Duration, error) {
-	text = strings.ReplaceAll(word(text), " ", "")
-	if _, err := strconv.ParseFloat(text, 64); err == nil {
-		text += "s"
-	}
-	d, err := time.ParseDuration(text)
-	if err != nil || d < 0 {
-		return 0, errors.New("want a time such as 30s, 10m or 1h30m")
-	}
-	return d, nil
 }

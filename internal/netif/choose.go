@@ -25,7 +25,7 @@ type Choice struct {
 func Choose(setting string) (Choice, error) {
 	all, err := All()
 	if err != nil || setting == "" {
-		return Choice{All: all, Chosen: Reachable(all)}, err
+		return Choice{All: all, Chosen: reachable(all)}, err
 	}
 	interfaces, err := net.Interfaces()
 	if err != nil {
@@ -80,7 +80,7 @@ func (h host) choose(setting string) (Choice, error) {
 		}
 	}
 	if len(wanted) == 0 {
-		if c.Chosen = Reachable(rest); len(c.Chosen) == 0 {
+		if c.Chosen = reachable(rest); len(c.Chosen) == 0 {
 			c.Chosen = rest // loopback, if anything
 		}
 	}

@@ -95,9 +95,9 @@ func defaultRoutes() []string {
 	return names
 }
 
-// Reachable returns those of all that other hosts may be able to route to: one
+// reachable returns those of all that other hosts may be able to route to: one
 // that every host has only if there is nothing else.
-func Reachable(all []Addr) []Addr {
+func reachable(all []Addr) []Addr {
 	worst := rankBridge
 	if len(all) > 0 && all[0].rank == rankStock {
 		worst = rankStock

@@ -19,36 +19,36 @@ func TestRanking(t *testing.T) {
 	if !testenv.Isolate(t) {
 		return
 	}
-	reachable := func() string {
+	listed := func() string {
 		all, err := All()
 		require.NoError(t, err)
-		return Describe(Reachable(all))
+		return Describe(reachable(all))
 	}
-	require.Equal(t, "none", reachable())
+	require.Equal(t, "none", listed())
 
 	here := testenv.Here(t)
 	here.IP("link add name docker0 type bridge", "link add name down0 type veth peer name unplugged",
 		"address add 10.8.0.1/24 dev down0")
 	here.Raise("docker0", "172.17.0.1/16")
-	require.Equal(t, "docker0 (172.17.0.1)", reachable(), "a bridge is better than nothing")
+	require.Equal(t, "docker0 (172.17.0.1)", listed(), "a bridge is better than nothing")
 
 	here.Raise("unplugged", "10.9.0.1/24")
 	here.IP("link add name two type veth peer name one")
 	here.Raise("one", "fd00::1/64")
 	here.Raise("two", "10.2.0.1/24")
 	// The kernel notes a carrier up to a second late. That may change the order, and no more.
-	require.ElementsMatch(t, []string{"two (10.2.0.1)", "one (fd00::1)", "unplugged (10.9.0.1)"}, strings.Split(reachable(), ", "))
+	require.ElementsMatch(t, []string{"two (10.2.0.1)", "one (fd00::1)", "unplugged (10.9.0.1)"}, strings.Split(listed(), ", "))
 	require.Eventually(t, func() bool {
-		return reachable() == "two (10.2.0.1), one (fd00::1), unplugged (10.9.0.1)"
+		return listed() == "two (10.2.0.1), one (fd00::1), unplugged (10.9.0.1)"
 	}, testenv.Patience, time.Millisecond)
 
 	here.Raise("one", "10.1.0.1/24")
 	here.IP("route add default via 10.1.0.2")
-	require.Equal(t, "one (10.1.0.1), one (fd00::1), two (10.2.0.1), unplugged (10.9.0.1)", reachable())
+	require.Equal(t, "one (10.1.0.1), one (fd00::1), two (10.2.0.1), unplugged (10.9.0.1)", listed())
 
 	here.Raise("docker0", "10.6.0.1/24")
 	here.IP("address add 10.7.0.1/32 dev lo", "address add 169.254.0.1/32 dev lo")
-	require.Equal(t, "one (10.1.0.1), one (fd00::1), two (10.2.0.1), unplugged (10.9.0.1), lo (10.7.0.1), docker0 (10.6.0.1)", reachable())
+	require.Equal(t, "one (10.1.0.1), one (fd00::1), two (10.2.0.1), unplugged (10.9.0.1), lo (10.7.0.1), docker0 (10.6.0.1)", listed())
 }
 
 var someAddrs = []Addr{

@@ -161,13 +161,9 @@ func (s *server) lose(m *member) {
 	case !s.complete:
 		s.fail(fmt.Sprintf("rank %d died, or hung up, before all had come", m.rank))
 	case s.barriers == 0:
-		s.abort(m.rank, 1, diedJoining(m.rank))
+		s.abort(m.rank, 1, fmt.Sprintf("rank %d died, or left without finalizing, while the job was joining", m.rank))
 	}
 	s.leave(m, "died, or left without finalizing")
-}
-
-func diedJoining(rank int) string {
-	return fmt.Sprintf("rank %d died, or left without finalizing, while the job was joining", rank)
 }
 
 func (s *server) leave(m *member, how string) {
