@@ -2,12 +2,10 @@ package coll
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"math"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/weft-fabric/weft/fabric"
@@ -74,6 +72,23 @@ func (g *Group) Revoke(cause error) {
 		g.resume()
 	}
 }
+
+// Refuse takes the place of the caller's next collective, which it cannot do. That one and all later
+// ones fail on every member, as after a wrong argument, and earlier ones go on. It returns the
+// caller's own error, and does not block.
+func (g *Group) Refuse(cause error) error {
+	g.mu.lock()
+	defer g.mu.unlock()
+	if g.closed {
+		return fabric.ErrClosed
+	}
+	g.fail(g.started+1, cause)
+	g.resume()
+	return g.failure(cause)
+}
+
+// RevokedElsewhere reports whether err is a revocation that another member made.
+func RevokedElsewhere(err error) bool { return errors.As(err, new(*remoteCause)) }
 
 // Err returns why the group was revoked, or nil if this member knows of no
 // revocation. It makes no progress.
@@ -256,49 +271,4 @@ func (g *Group) handleControl(c fabric.Completion) {
 	if farewell && g.onLeave != nil {
 		g.onLeave(sender)
 	}
-}
-
-// A notice holds the rank that failed, one bit for each of knownCauses, and the
-// text of the cause.
-const (
-	noticeHeader = 5
-	noticeSize   = 256
-)
-
-var knownCauses = [...]error{
-	ErrMismatch, fabric.ErrPeerLost, fabric.ErrInvalid, fabric.ErrClosed, context.Canceled, context.DeadlineExceeded,
-}
-
-// A remoteCause is another member's error, as far as a notice carries it.
-type remoteCause struct {
-	text  string
-	kinds []error
-}
-
-func (e *remoteCause) Error() string   { return e.text }
-func (e *remoteCause) Unwrap() []error { return e.kinds }
-
-func encodeNotice(e *revokedError) []byte {
-	var kinds byte
-	for i, kind := range knownCauses {
-		if errors.Is(e.cause, kind) {
-			kinds |= 1 << i
-		}
-	}
-	b := binary.LittleEndian.AppendUint32(nil, uint32(e.rank))
-	b = append(append(b, kinds), e.cause.Error()...)
-	return b[:min(len(b), noticeSize)]
-}
-
-func decodeNotice(b []byte, size int) (*revokedError, bool) {
-	if len(b) < noticeHeader || binary.LittleEndian.Uint32(b) >= uint32(size) {
-		return nil, false
-	}
-	cause := &remoteCause{text: strings.ToValidUTF8(string(b[noticeHeader:]), "")}
-	for i, kind := range knownCauses {
-		if b[noticeHeader-1]&(1<<i) != 0 {
-			cause.kinds = append(cause.kinds, kind)
-		}
-	}
-	return &revokedError{rank: int(binary.LittleEndian.Uint32(b)), cause: cause}, true
 }

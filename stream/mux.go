@@ -2,7 +2,6 @@ package stream
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -62,106 +61,6 @@ type Mux struct {
 	waiting  int // goroutines in wait
 	posted   int // frames since the last progress call
 	closer   waiter
-}
-
-// An endpoint gives credit back by halves, and all connections to a peer share it. So that of an
-// endpoint that a mux opens is linkWindows times the connections' window: for half as many of them, the
-// whole of it can be on the way.
-const (
-	linkWindows = 32
-	linkBuffer  = 1 << 20 // the least credit, and all that shared memory can use
-)
-
-func endpointConfig(address string, cfg Config, caps fabric.Caps) fabric.EndpointConfig {
-	ec := fabric.EndpointConfig{Listen: address, DialOnly: cfg.DialOnly && caps.Has(fabric.DialOnly)}
-	if address != "" {
-		ec.Key = cfg.Key
-	}
-	ec.Window = min(max(2*cfg.Window, linkBuffer), maxWindow)
-	if caps.Has(fabric.Operations) { // an older provider might set that much memory aside
-		ec.LinkBuffer, ec.Window = linkBuffer, min(max(linkWindows*cfg.Window, linkBuffer), maxWindow)
-	}
-	return ec
-}
-
-// A remote is a peer that has connections, or that was dialed.
-type remote struct {
-	peer     fabric.Peer
-	conns    map[connID]*Conn
-	linked   map[*Conn]struct{} // those that the next loss of its link ends
-	lost     []*Conn            // those that were ended ahead of the report of that loss
-	resets   int                // connections that are resetting
-	ends     uint64             // frames that were posted to end a stream
-	arrived  uint64             // the last of those that its host is known to have
-	overdue  int                // connections whose Close has returned ahead of their end
-	inserted bool               // the mux holds one insert of its name
-	down     bool               // its link was lost, and no connection was made since
-}
-
-func (r *remote) remove(c *Conn) {
-	delete(r.conns, c.id)
-	delete(r.linked, c)
-	if len(r.conns) == 0 { // a map never gives back its memory
-		r.conns, r.linked, r.lost = map[connID]*Conn{}, nil, nil
-	}
-}
-
-// Open opens an endpoint of the best provider that meets cfg.Hints, and a mux on
-// it. The address is a host:port to listen on, where an empty host means all and
-// port 0 a free one. An empty address gives the endpoint an ephemeral name.
-func Open(address string, cfg Config) (*Mux, error) {
-	m, err := open(address, cfg)
-	if err != nil {
-		return nil, opError("open", nil, nil, err)
-	}
-	m.ownsPort, m.detoursLeft = m.addr.Name.Parts().WellKnown != "", maxDetours
-	return m, nil
-}
-
-func open(address string, cfg Config) (m *Mux, err error) {
-	if cfg, err = cfg.complete(); err != nil {
-		return nil, err
-	}
-	if cfg.DialOnly && address != "" {
-		return nil, fmt.Errorf("%w: Config.DialOnly takes no address to listen on", fabric.ErrInvalid)
-	}
-	if address, err = numericPort(context.Background(), address); err != nil {
-		return nil, err
-	}
-	infos, err := fabric.Discover(cfg.Hints)
-	if err != nil {
-		return nil, err
-	}
-	domain, err := infos[0].Open()
-	if err != nil {
-		return nil, err
-	}
-	defer func() {
-		if err != nil {
-			err = errors.Join(err, domain.Close())
-		}
-	}()
-	ec := endpointConfig(address, cfg, infos[0].Caps)
-	if ec.CQ, err = domain.OpenCQ(fabric.CQConfig{}); err != nil {
-		return nil, err
-	}
-	if ec.Addresses, err = domain.OpenAddressVector(); err != nil {
-		return nil, err
-	}
-	ep, err := domain.OpenEndpoint(ec)
-	if err != nil {
-		return nil, err
-	}
-	if m, err = NewMux(ep, ec.Addresses, cfg); err != nil {
-		return nil, err
-	}
-	m.domain = domain
-	if at, err := netip.ParseAddrPort(address); err == nil && !at.Addr().IsUnspecified() {
-		if own, _ := netip.ParseAddrPort(m.addr.String()); own.Addr() == at.Addr() {
-			m.bound = own
-		}
-	}
-	return m, nil
 }
 
 // NewMux opens a mux on the caller's endpoint, whose address vector is av. The
@@ -285,29 +184,4 @@ func (m *Mux) collapse(cause error) {
 			c.fail(&lossError{syscall.ECONNABORTED, cause})
 		}
 	}
-}
-
-func (m *Mux) remote(peer fabric.Peer) *remote {
-	r := m.remotes[peer]
-	if r == nil {
-		r = &remote{peer: peer, conns: map[connID]*Conn{}}
-		m.remotes[peer] = r
-	}
-	return r
-}
-
-// tidy forgets a remote that is not needed. Removing a name ends its link, so
-// that waits until the link is down: dialing again is then cheap too.
-func (m *Mux) tidy(r *remote) {
-	if len(r.conns) > 0 || r.inserted && !r.down || m.remotes[r.peer] != r {
-		return
-	}
-	delete(m.remotes, r.peer)
-	if r.inserted {
-		go m.uninsert(r.peer)
-	}
-}
-
-func (m *Mux) uninsert(peer fabric.Peer) {
-	_ = m.av.Remove(peer) // fails only if the vector was closed
 }
