@@ -122,12 +122,12 @@ type Group struct {
 	crowding   int
 	hosts      *hosts
 	brief      briefContext
-	ledger     *ledger // or nil, and then openings
+	ledger     *ledger // nil if the group uses openings instead
 	openings   openings
 	revocation revocation
 	departure  departure
-	offload    offload
-	delegate   delegate
+	offload    offload  // the provider's barrier
+	delegate   delegate // Config.Offloader
 }
 
 type member struct {

@@ -38,11 +38,15 @@ type ledger struct {
 	blind   bool                        // no more of those can be waited for
 	shownAt time.Time                   // one with a root
 
-	// Each is the last ticket for which that holds.
-	begun, rooted     uint64 // here; and it has a root
-	shown, checked    uint64
-	asked, passedOn   uint64
-	worried, reminded uint64
+	// Each of these is the ticket of the last collective that:
+	begun    uint64 // has begun here
+	rooted   uint64 // has begun here, and has a root
+	shown    uint64 // need not be shown to the next rank any more
+	checked  uint64 // need not be compared with the previous rank's any more
+	asked    uint64 // some member has asked about
+	passedOn uint64 // the next rank was asked about
+	worried  uint64 // had begun when a wait here got long
+	reminded uint64 // the previous rank was asked about
 
 	message [noticeSize]byte
 }

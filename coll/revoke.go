@@ -33,7 +33,7 @@ const (
 type revocation struct {
 	from       uint64 // that collective's ticket, or the largest number
 	err        error
-	unreported bool // an opening message gave err, and no collective has ended in it
+	unreported bool // err may concern a collective that has succeeded here, and no call has returned it
 	notice     []byte
 	leaving    []fabric.Request // notices of this member's own failures that nobody has waited for
 	late       []fabric.Request // those that only Close will wait for

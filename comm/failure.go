@@ -57,7 +57,7 @@ func (c *Comm) spreadRevocation(ctx context.Context, err error) {
 	}
 }
 
-// reported passes on the result of a collective.
+// reported passes on the result of a collective, and notes if that tells the program of a revocation.
 func (c *Comm) reported(err error) error {
 	if err != nil && errors.Is(err, ErrRevoked) {
 		c.revocationKnown.Store(true)
@@ -65,7 +65,8 @@ func (c *Comm) reported(err error) error {
 	return err
 }
 
-// failCollective is reported for a collective of this package's own, which may fail between those of the group.
+// failCollective passes on the result of a collective that this package makes of several of the
+// group's. A failure between two of those must revoke the group too.
 func (c *Comm) failCollective(ctx context.Context, err error) error {
 	if err != nil && !errors.Is(err, ErrRevoked) && !errors.Is(err, fabric.ErrClosed) {
 		err = c.group.Refuse(err)

@@ -49,7 +49,7 @@ type job struct {
 	eagerLimit                  int
 	offloader                   fabric.Offloader // or nil
 	noOffload                   bool
-	unlocked                    bool
+	unlocked                    bool // oneGoroutine, and progress is manual
 	oneGoroutine                bool // so no other may make calls
 
 	slots     slots
@@ -164,7 +164,7 @@ func (j *job) start(ctx context.Context, cfg *Config) (err error) {
 
 func (j *job) open(cfg Config) (err error) {
 	if cfg.Over != nil {
-		j.offloader = multicast.Offloader{Logger: cfg.Domain.Logger} // which votes no
+		j.offloader = multicast.Offloader{Logger: cfg.Domain.Logger} // with no Domain, it votes against multicast
 		j.provider, j.addresses, j.endpointConfig = cfg.Provider, cfg.Endpoint.Addresses, cfg.Endpoint
 		j.linger, j.atomicSize = cmp.Or(cfg.Domain.Linger, forever), leastAtomicSize
 		j.eagerLimit = cmp.Or(cfg.Endpoint.EagerLimit, defaultEagerLimit)

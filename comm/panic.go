@@ -21,7 +21,7 @@ const (
 // closeInPanic gives the caller its buffers back, and reports whether the rest of Close is seen to.
 func (c *Comm) closeInPanic(place string) bool {
 	j, why := c.job, c.job.notePanic(place)
-	if j.oneGoroutine && (c != j.world || j.domain == nil) { // which may go on to use the endpoint
+	if j.oneGoroutine && (c != j.world || j.domain == nil) { // the only goroutine may go on to use the endpoint
 		return false
 	}
 	comms := []*Comm{c}
@@ -76,7 +76,7 @@ func (j *job) prepareExit() {
 	ctx, cancel := context.WithTimeout(context.Background(), panicFlushWait)
 	defer cancel()
 	if j.domain != nil {
-		_ = j.ep.Flush(ctx, fabric.AnyPeer) // as above
+		_ = j.ep.Flush(ctx, fabric.AnyPeer) // the panic is the greater trouble
 	}
 	if j.launcher != nil {
 		_ = j.launcher.Finalize(ctx)

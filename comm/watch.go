@@ -6,7 +6,7 @@ import (
 	"github.com/weft-fabric/weft/fabric"
 )
 
-// This file tells the ranks that have finished from those that have died.
+// This file finds out whether a rank that has gone has finished or died.
 //
 // A receive from any rank must outlast the ranks that finish, and end when one
 // dies. Only over a link that it has used is a rank sure to say that it is
@@ -18,7 +18,7 @@ const (
 	answer
 )
 
-// ask comes before the first message to or from a partner. See endpoint.go for a rank.
+// ask comes before the first message to or from a partner. For the question to one rank, see endpoint.go.
 func (c *Comm) ask(p *partner) {
 	if p.rank == AnyRank {
 		c.watchAll()

@@ -17,7 +17,8 @@ type batchLauncher interface {
 	Close() error
 }
 
-// A batcher makes a launcher of one. No value shows before a barrier, even to the rank that put it.
+// A batcher turns a batchLauncher into a launcher. No value shows before a barrier, even to the
+// rank that put it.
 type batcher struct {
 	batchLauncher
 	batch    pmiwire.Batch

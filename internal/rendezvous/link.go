@@ -110,16 +110,16 @@ type kind byte
 
 const (
 	// To rank 0.
-	kindArrive   kind = iota + 1 // number: the size; data: what keeps this rank from joining, if anything
-	kindGiveUp                   // on the ranks that have not come
-	kindBarrier                  // data: a batch
-	kindGet                      // data: a key
-	kindFinalize                 //
-	kindAbort                    // number: the status
+	kindArrive  kind = iota + 1 // number: the size; data: what keeps this rank from joining, if anything
+	kindGiveUp                  // on the ranks that have not come
+	kindBarrier                 // data: a batch
+	kindGet                     // data: a key
+	kindFinalize
+	kindAbort // number: the status
 
 	// From rank 0, in answer.
-	kindOK     // data: a value, after a get
-	kindAbsent //
+	kindOK // data: a value, after a get
+	kindAbsent
 	kindFailed // data: why
 	kindSeated // after an arrival; kindOK follows when all have come
 	kindLater  // after an arrival: this port still serves the job before
