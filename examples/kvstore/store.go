@@ -17,13 +17,13 @@ type ticket struct {
 // A node is an endpoint of the best provider. Closing the domain closes it all.
 type node struct {
 	fabric.Domain
-	cq        fabric.CQ
 	addresses fabric.AddressVector
 	ep        fabric.Endpoint
+	request   fabric.Request // for one read at a time
 }
 
 func openNode() (*node, error) {
-	infos, err := fabric.Discover(fabric.Hints{Caps: fabric.RMA})
+	infos, err := fabric.Discover(fabric.Hints{Caps: fabric.RMA | fabric.Requests})
 	if err != nil {
 		return nil, err
 	}
@@ -31,11 +31,15 @@ func openNode() (*node, error) {
 	if n.Domain, err = infos[0].Open(); err != nil {
 		return nil, err
 	}
-	if n.cq, err = n.OpenCQ(fabric.CQConfig{}); err == nil {
+	cq, err := n.OpenCQ(fabric.CQConfig{})
+	if err == nil {
 		n.addresses, err = n.OpenAddressVector()
 	}
 	if err == nil {
-		n.ep, err = n.OpenEndpoint(fabric.EndpointConfig{CQ: n.cq, Addresses: n.addresses})
+		n.ep, err = n.OpenEndpoint(fabric.EndpointConfig{CQ: cq, Addresses: n.addresses})
+	}
+	if err == nil {
+		n.request, err = n.ep.NewRequest()
 	}
 	if err != nil {
 		return nil, errors.Join(err, n.Close())
@@ -57,20 +61,16 @@ func (n *node) publish(pairs map[string]string) (ticket, error) {
 }
 
 // lookUp finds a key with one remote read for each slot that it looks at.
-// After ctx has ended a lookup, the node is good only for closing.
 func (n *node) lookUp(ctx context.Context, t ticket, key string) (string, error) {
 	server, err := n.addresses.Insert(t.Server) // the same handle, and link, each time
 	if err != nil {
 		return "", err
 	}
 	return search(key, t.Table.Len()/slotSize, func(slot []byte, offset uint64) error {
-		if err := n.ep.Read(slot, fabric.RMAOp{Peer: server, Region: t.Table, Offset: offset}); err != nil {
+		if err := n.ep.Read(slot, fabric.RMAOp{Peer: server, Region: t.Table, Offset: offset, Request: n.request}); err != nil {
 			return err
 		}
-		var done [1]fabric.Completion
-		if _, err := n.cq.Wait(ctx, done[:]); err != nil {
-			return err
-		}
-		return done[0].Err
+		_, err := n.request.Wait(ctx)
+		return err
 	})
 }
