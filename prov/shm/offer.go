@@ -58,15 +58,10 @@ func (l *link) Offer(pieces [][]byte, key []byte) []byte {
 
 func (l *link) Retract(key []byte) { l.offers.free = append(l.offers.free, uint8(tokenOf(key))) }
 
-// Revoke ends an offer, and reports whether that was before the peer had pulled it.
-func (l *link) Revoke(key []byte) bool {
-	l.Retract(key)
-	return l.offers.own.end(tokenOf(key))
-}
-
 // TryRevoke implements [engine.Revoker]. Here the answer is always known.
 func (l *link) TryRevoke(key []byte) engine.Revocation {
-	if l.Revoke(key) {
+	l.Retract(key)
+	if l.offers.own.end(tokenOf(key)) {
 		return engine.Revoked
 	}
 	return engine.Pulled

@@ -7,6 +7,7 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/internal/testenv"
+	"github.com/weft-fabric/weft/util/engine"
 )
 
 // pulledSize always goes by a pull, of many steps.
@@ -66,7 +67,7 @@ func TestAnOfferThatWasPulledCannotBeRevoked(t *testing.T) {
 		key = append([]byte(nil), key...) // the transfer's own ends with it
 		require.NoError(t, o.receiver.Progress())
 	}
-	require.False(t, sender.Revoke(key))
+	require.Equal(t, engine.Pulled, sender.TryRevoke(key))
 	require.NoError(t, o.cancelAlone(t))
 }
 

@@ -20,14 +20,14 @@ const (
 	bindAttempts = 8
 )
 
-// listen listens on the adapter's addresses that at allows, all on one port. The
+// listen listens on the adapter's addresses that Host.Listen allows, all on one port. The
 // connection manager has no loopback, so there an address of the adapter stands
 // in, and other hosts are refused.
-func (p *port) listen(at netip.AddrPort) (err error) {
+func (p *port) listen() (err error) {
 	if p.host.Endpoint.DialOnly {
 		return nil
 	}
-	ip := at.Addr()
+	ip := p.host.Listen.Addr().Unmap()
 	p.localOnly = ip.IsLoopback()
 	var ips []netip.Addr
 	for _, ad := range p.adapter.addresses {
@@ -178,7 +178,7 @@ func (p *port) ListenAgain() error {
 	addresses := p.addresses
 	defer func() { p.addresses = addresses }()
 	p.addresses = nil
-	return p.listen(netip.AddrPortFrom(p.host.Listen.Addr().Unmap(), p.host.Listen.Port()))
+	return p.listen()
 }
 
 // Ends implements [engine.Locator].

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"net/netip"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -109,7 +108,7 @@ func (p *port) open() (err error) {
 	if p.manager, err = ibv.OpenManager(); err != nil {
 		return err
 	}
-	if err := p.listen(netip.AddrPortFrom(p.host.Listen.Addr().Unmap(), p.host.Listen.Port())); err != nil {
+	if err := p.listen(); err != nil {
 		return err
 	}
 	// Endpoints may share a poller, which has one watcher for each descriptor.

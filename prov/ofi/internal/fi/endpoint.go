@@ -44,8 +44,8 @@ import (
 	"unsafe" // since libfabric takes names as void pointers
 )
 
-// MaxName is the size of the longest name of an endpoint.
-const MaxName = 256
+// maxName is the size of the longest name of an endpoint.
+const maxName = 256
 
 // An Endpoint is a reliable datagram endpoint. It has an address vector of its own, since
 // EFA cannot share one, and a completion queue too, since ofi_rxm goes on using a closed endpoint in one.
@@ -109,7 +109,7 @@ func (e *Endpoint) open() error {
 	if err := check("fi_enable", C.fi_enable(ep)); err != nil {
 		return err
 	}
-	name, size := make([]byte, MaxName), C.size_t(MaxName)
+	name, size := make([]byte, maxName), C.size_t(maxName)
 	if err := check("fi_getname", C.fi_getname(&ep.fid, unsafe.Pointer(&name[0]), &size)); err != nil {
 		return err
 	}
@@ -173,13 +173,13 @@ func (e *Endpoint) EmulatesRMA() bool {
 // Insert takes the Name of an endpoint on the same provider, which may be any bytes.
 func (e *Endpoint) Insert(name string) (Address, error) {
 	d := e.domain
-	if len(name) > MaxName || d.info.addr_format != C.FI_ADDR_STR && len(name) != len(e.Name) {
+	if len(name) > maxName || d.info.addr_format != C.FI_ADDR_STR && len(name) != len(e.Name) {
 		return 0, fmt.Errorf("its address has %d bytes, and this side's has %d: choose the same network on both", len(name), len(e.Name))
 	}
 	if err := e.meet(name); err != nil {
 		return 0, err
 	}
-	padded := make([]byte, MaxName+1)
+	padded := make([]byte, maxName+1)
 	copy(padded, name)
 	d.mu.Lock()
 	defer d.mu.Unlock()

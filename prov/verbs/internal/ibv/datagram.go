@@ -91,7 +91,7 @@ type UD struct {
 }
 
 // OpenUD opens one on the port that id is bound to.
-func OpenUD(id ID) (_ *UD, err error) {
+func OpenUD(id ID) (*UD, error) {
 	u := new(UD)
 	for _, step := range []func(ID) error{u.locate, u.create, u.start} {
 		if err := step(id); err != nil {

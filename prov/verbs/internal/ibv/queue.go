@@ -38,11 +38,8 @@ type QPConfig struct {
 	Inline          int // a wish
 }
 
-// liveQPs counts those of the process.
+// liveQPs counts the queue pairs that the process has.
 var liveQPs atomic.Int64
-
-// QPs returns the number of queue pairs that the process has.
-func QPs() int { return int(liveQPs.Load()) }
 
 // CreateQP makes a queue pair.
 func (c *Context) CreateQP(cfg QPConfig) (*QP, error) {
@@ -52,7 +49,7 @@ func (c *Context) CreateQP(cfg QPConfig) (*QP, error) {
 	}
 	errno := error(syscall.ENOMEM)
 	// No query tells how much a device takes inline.
-	for inline := cfg.Inline; Mimic.Edit == nil || QPs() < c.device.MaxQPs; inline /= 2 {
+	for inline := cfg.Inline; Mimic.Edit == nil || int(liveQPs.Load()) < c.device.MaxQPs; inline /= 2 {
 		a := C.struct_ibv_qp_init_attr{send_cq: cfg.CQ.c, recv_cq: cfg.CQ.c, qp_type: C.IBV_QPT_RC}
 		a.cap.max_send_wr, a.cap.max_send_sge, a.cap.max_inline_data = C.uint32_t(cfg.Sends), 1, C.uint32_t(inline)
 		a.cap.max_recv_wr, a.cap.max_recv_sge = C.uint32_t(max(cfg.Receives, 1)), 1
@@ -67,7 +64,7 @@ func (c *Context) CreateQP(cfg QPConfig) (*QP, error) {
 	}
 	refund()
 	return nil, fmt.Errorf("%w: %s has at most %d queue pairs (max_qp) for all processes, and this one has %d",
-		failed("ibv_create_qp", errno), c.device.Name, c.device.MaxQPs, QPs())
+		failed("ibv_create_qp", errno), c.device.Name, c.device.MaxQPs, liveQPs.Load())
 }
 
 // A Pairing joins a queue pair to another.

@@ -320,8 +320,8 @@ func (v *Vector) Close() error {
 		return fabric.ErrClosed
 	}
 	v.closed = true
-	for _, cancel := range v.lookups.cancels {
-		cancel()
+	for _, l := range v.lookups.byPeer {
+		l.cancel()
 	}
 	return nil
 }

@@ -92,8 +92,9 @@ func (v *Vector) Retire(p fabric.Peer) {
 
 // A Lookup is one of a host name, in the background.
 type Lookup struct {
-	done chan struct{}
-	err  error
+	cancel context.CancelFunc
+	done   chan struct{}
+	err    error
 }
 
 // Result reports whether the look-up has ended and, if so, how.
@@ -108,7 +109,6 @@ func (l *Lookup) Result() (done bool, err error) {
 
 // lookups are those under way.
 type lookups struct {
-	cancels map[*Lookup]context.CancelFunc
 	byPeer  map[fabric.Peer]*Lookup
 	running sync.WaitGroup
 }
@@ -129,11 +129,11 @@ func (v *Vector) LookAgain(p fabric.Peer) *Lookup {
 		return all.byPeer[p]
 	}
 	if all.byPeer == nil {
-		all.byPeer, all.cancels = map[fabric.Peer]*Lookup{}, map[*Lookup]context.CancelFunc{}
+		all.byPeer = map[fabric.Peer]*Lookup{}
 	}
-	l, name := &Lookup{done: make(chan struct{})}, s.Name
 	ctx, cancel := context.WithCancel(context.Background())
-	all.byPeer[p], all.cancels[l] = l, cancel
+	l, name := &Lookup{cancel: cancel, done: make(chan struct{})}, s.Name
+	all.byPeer[p] = l
 	all.running.Go(func() {
 		defer cancel()
 		defer close(l.done)
@@ -141,7 +141,6 @@ func (v *Vector) LookAgain(p fabric.Peer) *Lookup {
 		v.mu.Lock()
 		defer v.mu.Unlock()
 		delete(all.byPeer, p)
-		delete(all.cancels, l)
 		if l.err = err; err == nil && v.find(p) != nil {
 			v.move(Slot(p), e)
 		}

@@ -10,9 +10,6 @@ type Pool[T any] struct {
 	free []*T
 }
 
-// Empty reports whether Get would return nil.
-func (p *Pool[T]) Empty() bool { return len(p.free) == 0 }
-
 // Get returns a record as it was put, or nil if there is none.
 func (p *Pool[T]) Get() *T {
 	last := len(p.free) - 1
