@@ -68,12 +68,7 @@ func (p *port) search(buf []byte, write bool) (entry, error) {
 	return p.cache.Search(buf, 0)
 }
 
-// A hold keeps a local region in the cache.
-type hold struct {
-	port  *port
-	entry entry
-}
-
+// hold keeps a local region in the cache.
 func (p *port) hold(buf []byte) (engine.Registration, error) {
 	if !p.onDevice {
 		return nil, nil
@@ -85,19 +80,7 @@ func (p *port) hold(buf []byte) (engine.Registration, error) {
 	if err != nil {
 		return nil, err
 	}
-	h := p.spareHold
-	if p.spareHold = nil; h == nil {
-		h = &hold{port: p}
-	}
-	h.entry = e
-	return h, nil
-}
-
-func (h *hold) Key() []byte { return nil }
-
-func (h *hold) Close() error {
-	h.port.spareHold = h
-	return h.port.cache.Delete(h.entry)
+	return card.NewHold(p.cache, e, &p.spareHold), nil
 }
 
 // cannotRegister logs the first buffer that has to be copied.

@@ -31,7 +31,7 @@ type port struct {
 
 	cache                    *mrcache.Cache[fi.Registration]
 	small, packets, parts    card.Pool
-	spareHold                *hold
+	spareHold                *card.Hold[fi.Registration]
 	slabs                    []entry
 	toldOfCopy, toldOfStrays bool
 

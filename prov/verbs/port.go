@@ -35,7 +35,7 @@ type port struct {
 	sharing                   sharing
 	copied                    copied
 	toldOfCopy, toldOfLane    bool
-	spareHold                 *localRegion
+	spareHold                 *card.Hold[ibv.MR]
 
 	channel *ibv.Channel
 	events  int // the port's own copy of the device's descriptor, or -1

@@ -11,6 +11,7 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/prov/internal/card"
+	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 	"github.com/weft-fabric/weft/prov/verbs/internal/wire"
 	"github.com/weft-fabric/weft/util/engine"
 	"github.com/weft-fabric/weft/util/mrcache"
@@ -21,9 +22,8 @@ func (p *port) Register(buf []byte, access fabric.Access) (engine.Registration, 
 	return p.memory.region(buf, access, p.scope, &p.spareHold)
 }
 
-// region registers one. Its key is good on links whose hello has the scope. A local
-// region is made from *spare, and goes back there, unless spare is nil.
-func (m *memory) region(buf []byte, access fabric.Access, scope uint32, spare **localRegion) (engine.Registration, error) {
+// region registers buf. Its key is good on links whose hello has the scope. For spare, see [card.NewHold].
+func (m *memory) region(buf []byte, access fabric.Access, scope uint32, spare **card.Hold[ibv.MR]) (engine.Registration, error) {
 	if m.adapter.IWARP {
 		return nil, nil // It has no lanes.
 	}
@@ -32,12 +32,7 @@ func (m *memory) region(buf []byte, access fabric.Access, scope uint32, spare **
 		if err != nil {
 			return nil, err
 		}
-		if spare == nil || *spare == nil {
-			return &localRegion{m, e, spare}, nil
-		}
-		r := *spare
-		*spare, r.entry = nil, e
-		return r, nil
+		return card.NewHold(m.cache, e, spare), nil
 	}
 	e, err := m.exact(buf, when(access&fabric.RemoteRead != 0, mrcache.RemoteRead)|
 		when(access&fabric.RemoteWrite != 0, mrcache.RemoteWrite)|
@@ -60,21 +55,6 @@ func (m *memory) hold(buf []byte) (entry, error) {
 	}
 	m.warnIfUnwatched()
 	return e, err
-}
-
-type localRegion struct {
-	memory *memory
-	entry  entry
-	spare  **localRegion // guarded by the engine's lock
-}
-
-func (r *localRegion) Key() []byte { return nil }
-
-func (r *localRegion) Close() error {
-	if r.spare != nil {
-		*r.spare = r
-	}
-	return r.memory.cache.Delete(r.entry)
 }
 
 // A remoteRegion has a registration of its own, which Close must revoke even while a

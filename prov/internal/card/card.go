@@ -1,5 +1,6 @@
 // Package card has what the transports for RDMA cards have in common: registered bounce
-// buffers, rings of requests, the limit of locked memory, and the pace of polls through cgo.
+// buffers, the registration cache and its local regions, rings of requests, the limit of locked
+// memory, and the pace of polls through cgo.
 package card
 
 import (
