@@ -175,8 +175,7 @@ func (p *port) Report(add func(string, uint64)) {
 }
 
 func (p *port) Close() error {
-	p.leaveFolder()
-	p.listeners.Close()
+	p.StopListening()
 	return nil
 }
 

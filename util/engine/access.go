@@ -45,12 +45,9 @@ func (ch *channel) readOrWrite(kind fabric.Op, allowed fabric.Flags, buf []byte,
 }
 
 func (ch *channel) Atomic(operand []byte, a fabric.AtomicOp) error {
-	body := wire.AtomicBody{Kind: a.Kind, Type: a.Type, Operand: operand, Compare: a.Compare}
-	if err := memory.CheckAtomic(body, len(a.Result)); err != nil {
-		return refusal(fabric.OpAtomic, a.Peer, err)
-	}
-	if a.Kind == fabric.AtomicRead {
-		body = memory.AsUpdate(a.Type, len(a.Result))
+	body, err := atomicBody(operand, &a)
+	if err != nil {
+		return err
 	}
 	ch.loop.Lock()
 	defer ch.loop.Unlock()
@@ -62,6 +59,18 @@ func (ch *channel) Atomic(operand []byte, a fabric.AtomicOp) error {
 	body.Put(o.extra.owned)
 	o.flow.submit(o)
 	return nil
+}
+
+// atomicBody checks an atomic, and returns what its target is to apply. It needs no lock.
+func atomicBody(operand []byte, a *fabric.AtomicOp) (wire.AtomicBody, error) {
+	body := wire.AtomicBody{Kind: a.Kind, Type: a.Type, Operand: operand, Compare: a.Compare}
+	if err := memory.CheckAtomic(body, len(a.Result)); err != nil {
+		return body, refusal(fabric.OpAtomic, a.Peer, err)
+	}
+	if a.Kind == fabric.AtomicRead {
+		return memory.AsUpdate(a.Type, len(a.Result)), nil
+	}
+	return body, nil
 }
 
 func (ch *channel) newAccess(p *post, allowed fabric.Flags, region fabric.Handle, offset uint64) (*operation, error) {

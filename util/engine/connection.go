@@ -273,7 +273,5 @@ func (n *connection) describe(info *fabric.PeerInfo) {
 	}
 	c := n.asking
 	info.Path, info.Detail, info.TLS = c.host.name, c.wire.String(), c.tls.state()
-	if w, ok := c.transport().(Locator); ok {
-		info.Local, info.Remote = w.Ends()
-	}
+	info.Local, info.Remote = c.ends()
 }

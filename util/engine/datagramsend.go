@@ -25,10 +25,7 @@ type waiter struct {
 
 // send takes a send whose flags and buffers have been checked.
 func (d *datagrams) send(ch *channel, buf []byte, s *fabric.SendOp) error {
-	ep, size := d.ep, len(buf)
-	for _, piece := range s.Rest {
-		size += len(piece)
-	}
+	ep, size := d.ep, totalSize(buf, s.Rest)
 	p, err := d.addressee(s.To, s.Flags, size)
 	if err != nil || d.trySend(ch, p, buf, s) {
 		return err

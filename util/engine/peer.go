@@ -98,6 +98,8 @@ func (ep *endpoint) links() iter.Seq[*link] {
 	}
 }
 
+var errRemoved = fmt.Errorf("%w: it was removed", fabric.ErrBadPeer)
+
 func (ep *endpoint) removePeer(h fabric.Peer) {
 	loop := ep.loop
 	loop.Lock()
@@ -107,11 +109,11 @@ func (ep *endpoint) removePeer(h fabric.Peer) {
 		return
 	}
 	if p.link != nil {
-		p.link.end(fmt.Errorf("%w: it was removed", fabric.ErrBadPeer))
+		p.link.end(errRemoved)
 		loop.Settle()
 	}
 	if ep.datagrams != nil {
-		ep.datagrams.drop(p, fmt.Errorf("%w: it was removed", fabric.ErrBadPeer))
+		ep.datagrams.drop(p, errRemoved)
 	}
 	ep.dropFrom(p)
 	ep.releaseMerged(p)
@@ -169,7 +171,7 @@ func (ep *endpoint) PeerInfo(h fabric.Peer) (fabric.PeerInfo, error) {
 	switch l := p.link; {
 	case l != nil && l.up:
 		info.State, info.Path, info.Reason, info.Detail = fabric.LinkUp, l.conn.host.name, l.setup.reason, l.via.String()
-		info.Local, info.Remote = l.ends()
+		info.Local, info.Remote = l.conn.ends()
 		info.TLS = l.conn.tls.state()
 	case p.mailing != nil:
 		info.Path, info.Remote = ep.datagrams.path, p.mailing.to.Remote

@@ -25,6 +25,15 @@ type post struct {
 	rest    [][]byte
 }
 
+// totalSize is the length of a post's buffers.
+func totalSize(buf []byte, rest [][]byte) int {
+	size := len(buf)
+	for _, piece := range rest {
+		size += len(piece)
+	}
+	return size
+}
+
 // owns reports whether a request is one of the channel's.
 func (ch *channel) owns(given fabric.Request) bool {
 	r, ok := given.(*request)
@@ -33,10 +42,7 @@ func (ch *channel) owns(given fabric.Request) bool {
 
 // check finds the faults of the caller's that any kind of post can have.
 func (ch *channel) check(p *post, allowed fabric.Flags) error {
-	size, detach := len(p.buf), p.flags&fabric.Detach != 0
-	for _, piece := range p.rest {
-		size += len(piece)
-	}
+	size, detach := totalSize(p.buf, p.rest), p.flags&fabric.Detach != 0
 	switch {
 	case ch.closed:
 		return fabric.ErrClosed

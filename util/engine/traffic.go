@@ -60,7 +60,7 @@ func (ep *endpoint) PeerStats() []fabric.PeerStats {
 		s := fabric.PeerStats{Peer: p.handle, Traffic: p.traffic}
 		if l := p.link; l != nil && l.up {
 			s.Path = l.conn.host.name
-			_, s.Remote = l.ends()
+			_, s.Remote = l.conn.ends()
 		}
 		all = append(all, s)
 	}
@@ -73,9 +73,9 @@ func (ep *endpoint) PeerStats() []fabric.PeerStats {
 	return all
 }
 
-// ends is for a link that is up.
-func (l *link) ends() (local, remote netip.AddrPort) {
-	if w, ok := l.conn.transport().(Locator); ok {
+// ends returns zero addresses unless the transport is a [Locator].
+func (c *Conn) ends() (local, remote netip.AddrPort) {
+	if w, ok := c.transport().(Locator); ok {
 		return w.Ends()
 	}
 	return local, remote

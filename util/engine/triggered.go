@@ -4,8 +4,6 @@ import (
 	"cmp"
 
 	"github.com/weft-fabric/weft/fabric"
-	"github.com/weft-fabric/weft/util/engine/internal/memory"
-	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 // The posts that wait for a counter. Each is checked at once, and makes its link, whose
@@ -36,12 +34,9 @@ func (ch *channel) accessAfter(t fabric.Trigger, kind fabric.Op, allowed fabric.
 }
 
 func (ch *channel) AtomicAfter(t fabric.Trigger, operand []byte, a fabric.AtomicOp) error {
-	body := wire.AtomicBody{Kind: a.Kind, Type: a.Type, Operand: operand, Compare: a.Compare}
-	if err := memory.CheckAtomic(body, len(a.Result)); err != nil {
-		return refusal(fabric.OpAtomic, a.Peer, err)
-	}
-	if a.Kind == fabric.AtomicRead {
-		body = memory.AsUpdate(a.Type, len(a.Result))
+	body, err := atomicBody(operand, &a)
+	if err != nil {
+		return err
 	}
 	return ch.postAfter(t, &post{fabric.OpAtomic, a.Peer, a.Context, a.Flags, a.Counter, a.Request, a.Result, nil}, atomicFlags, func(o *operation) {
 		o.extra.handle, o.extra.offset, o.extra.trigger.atomic = a.Region.Parts(), a.Offset, body
@@ -119,11 +114,7 @@ func (ep *endpoint) checkDatagram(p *post) error {
 	case p.kind != fabric.OpSend:
 		return errNoLinks
 	}
-	size := len(p.buf)
-	for _, piece := range p.rest {
-		size += len(piece)
-	}
-	_, err := ep.datagrams.addressee(p.peer, p.flags, size)
+	_, err := ep.datagrams.addressee(p.peer, p.flags, totalSize(p.buf, p.rest))
 	return err
 }
 
