@@ -27,11 +27,3 @@ type Connector interface {
 	// the unreceived messages, and frees the handle.
 	Shutdown(conn Peer) error
 }
-
-func (UnsupportedEndpoint) Connect(Peer, []byte) (Peer, error) {
-	return AnyPeer, unsupported("Connect")
-}
-func (UnsupportedEndpoint) Accept(Peer, []byte) error        { return unsupported("Accept") }
-func (UnsupportedEndpoint) Reject(Peer, []byte) error        { return unsupported("Reject") }
-func (UnsupportedEndpoint) PrivateData(Peer) ([]byte, error) { return nil, unsupported("PrivateData") }
-func (UnsupportedEndpoint) Shutdown(Peer) error              { return unsupported("Shutdown") }

@@ -37,11 +37,3 @@ type Triggered interface {
 	// AddAfter adds n successes to op.Counter.
 	AddAfter(t Trigger, n uint64, op AddOp) error
 }
-
-func (UnsupportedChannel) SendAfter(Trigger, []byte, SendOp) error { return unsupported("SendAfter") }
-func (UnsupportedChannel) ReadAfter(Trigger, []byte, RMAOp) error  { return unsupported("ReadAfter") }
-func (UnsupportedChannel) WriteAfter(Trigger, []byte, RMAOp) error { return unsupported("WriteAfter") }
-func (UnsupportedChannel) AddAfter(Trigger, uint64, AddOp) error   { return unsupported("AddAfter") }
-func (UnsupportedChannel) AtomicAfter(Trigger, []byte, AtomicOp) error {
-	return unsupported("AtomicAfter")
-}

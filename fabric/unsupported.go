@@ -119,6 +119,14 @@ func (UnsupportedChannel) NewRequest() (Request, error)  { return nil, unsupport
 func (UnsupportedChannel) Post(Completion) error         { return unsupported("Post") }
 func (UnsupportedChannel) Close() error                  { return unsupported("Close") }
 
+func (UnsupportedChannel) SendAfter(Trigger, []byte, SendOp) error { return unsupported("SendAfter") }
+func (UnsupportedChannel) ReadAfter(Trigger, []byte, RMAOp) error  { return unsupported("ReadAfter") }
+func (UnsupportedChannel) WriteAfter(Trigger, []byte, RMAOp) error { return unsupported("WriteAfter") }
+func (UnsupportedChannel) AddAfter(Trigger, uint64, AddOp) error   { return unsupported("AddAfter") }
+func (UnsupportedChannel) AtomicAfter(Trigger, []byte, AtomicOp) error {
+	return unsupported("AtomicAfter")
+}
+
 // UnsupportedEndpoint is the [Endpoint] that supports nothing.
 type UnsupportedEndpoint struct{ UnsupportedChannel }
 
@@ -146,6 +154,14 @@ func (UnsupportedEndpoint) Leave(Peer) error        { return unsupported("Leave"
 func (UnsupportedEndpoint) Stats() Stats            { return Stats{} }
 func (UnsupportedEndpoint) PeerStats() []PeerStats  { return nil }
 func (UnsupportedEndpoint) SetListening(bool) error { return unsupported("SetListening") }
+
+func (UnsupportedEndpoint) Connect(Peer, []byte) (Peer, error) {
+	return AnyPeer, unsupported("Connect")
+}
+func (UnsupportedEndpoint) Accept(Peer, []byte) error        { return unsupported("Accept") }
+func (UnsupportedEndpoint) Reject(Peer, []byte) error        { return unsupported("Reject") }
+func (UnsupportedEndpoint) PrivateData(Peer) ([]byte, error) { return nil, unsupported("PrivateData") }
+func (UnsupportedEndpoint) Shutdown(Peer) error              { return unsupported("Shutdown") }
 
 // UnsupportedRegion is the [Region] that supports nothing.
 type UnsupportedRegion struct{}

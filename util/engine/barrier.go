@@ -7,6 +7,41 @@ import (
 	"github.com/weft-fabric/weft/fabric"
 )
 
+// A BarrierPort is a [Port] that can run a barrier among peers on its links.
+type BarrierPort interface {
+	OpenBarrier(BarrierSpec) (PortBarrier, error)
+}
+
+// A BarrierSpec describes a barrier that one member leads.
+type BarrierSpec struct {
+	// Channel and ID are the same on all members, and unique for the leader.
+	Channel int
+	ID      uint64
+	Size    int // the number of members, 2 or more
+	Rank    int // 0 for the leader
+	// Links are the leader's links to members 1 and up, or another member's one
+	// link to the leader. The engine closes the barrier before any of them.
+	Links []Link
+	// Done is the upcall that ends a round.
+	Done func(error)
+}
+
+// A PortBarrier is a barrier that a port runs.
+type PortBarrier interface {
+	// Enter starts a round, after the one before has ended.
+	Enter()
+	// Passed reports whether all members have entered the present round. The
+	// engine asks when a link goes down, since a member may pass and leave at once.
+	Passed() bool
+	Close()
+}
+
+// A CountingBarrier is a [PortBarrier] that can tell whom it waits for.
+type CountingBarrier interface {
+	// Absent returns the ranks that have not entered the present round.
+	Absent() []int
+}
+
 // A barrier is one that a port runs.
 type barrier struct {
 	fabric.UnsupportedBarrier
