@@ -1,7 +1,7 @@
 package fabric
 
-// An Offloader runs collectives by some means of its own, such as multicast or a switch. It is
-// [BarrierOffloader] for any kind. Package coll takes one in its Config.
+// An Offloader runs collectives by some means of its own, such as multicast or a switch. Package
+// coll takes one in its Config. A provider's own barrier is a [BarrierOffloader] instead.
 type Offloader interface {
 	// Accepts reports whether it wants the collectives of a kind, whose blocks have so many bytes,
 	// among so many members. All members must answer alike, and no for a kind that they do not know.
@@ -44,8 +44,8 @@ const (
 	CollectiveExscan
 )
 
-// A Collective is one member's part in one. Unless it is a barrier, all members have
-// entered it, and agree on it.
+// A Collective is one member's part in a collective operation. Unless that is a barrier,
+// all members have entered it, and agree on it.
 type Collective struct {
 	Kind     CollectiveKind
 	Root     int
@@ -77,7 +77,7 @@ type Advanced uint8
 
 // The results of Advance.
 const (
-	OffloadEnded   Advanced = iota // the collective has
+	OffloadEnded   Advanced = iota // the collective has ended
 	OffloadPosted                  // it waits for its posts
 	OffloadWaiting                 // it waits for something else
 )

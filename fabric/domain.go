@@ -124,7 +124,7 @@ type AddressVector interface {
 	// InsertAll inserts all the names or, on an error, none.
 	InsertAll([]Name) ([]Peer, error)
 	// InsertContext is InsertAll, but gives up on a look-up when ctx ends. The
-	// error then matches ctx.Err().
+	// error then matches ctx.Err(). It needs [DomainObjects].
 	InsertContext(ctx context.Context, names ...Name) ([]Peer, error)
 	// Remove undoes one Insert. The last one acts as [Endpoint.Disconnect],
 	// with [ErrBadPeer], and drops the peer's unreceived messages.

@@ -73,11 +73,12 @@ type EndpointConfig struct {
 //
 // Close delivers what was sent or injected, for at most the linger time, and
 // returns an error if it could not. It also reports, with [ErrUndelivered], earlier
-// sends that may have been lost and that no Flush or completion has told of. A message above the eager limit is delivered
-// only to a receive, so cancel one that will have none. Close ends all other
-// operations with [ErrClosed], and closes the endpoint's channels, counters and
-// regions. Their completions can still be read. After it returns, no buffer is
-// touched.
+// sends that may have been lost and that no Flush or completion has told of. A message
+// above the eager limit is delivered only to a receive, so cancel one that will have none.
+//
+// Close ends all other operations with [ErrClosed], and closes the endpoint's channels,
+// counters and regions. Their completions can still be read. After it returns, no buffer
+// is touched.
 type Endpoint interface {
 	Channel
 	Joiner

@@ -26,7 +26,7 @@ type mover struct {
 
 	queue              queue
 	ops, direct, bytes int    // of those that are queued or flying
-	ended              uint64 // ops
+	ended              uint64 // the ops that have ended so far
 }
 
 type grant struct {
@@ -46,7 +46,7 @@ const (
 
 // A move is a transfer on its way. It may go on after the engine has had the transfer back.
 type move struct {
-	t          *engine.Transfer // or nil, if so
+	t          *engine.Transfer // nil once the engine has it back
 	next       *move
 	kind       engine.TransferKind
 	id, offset uint64
@@ -64,7 +64,7 @@ type move struct {
 
 	succeeded bool
 	stopped   bool // no further part is to be posted
-	failed    bool // a part has, or has become a stray
+	failed    bool // a part has failed, or has become a stray
 	canceled  bool // it is to end as soon as it can
 	unsettled bool // see mover
 }

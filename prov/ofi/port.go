@@ -26,7 +26,7 @@ type port struct {
 	ep           *fi.Endpoint // for all of this side's requests
 	window       window       // for the peers'
 	onDevice     bool
-	packet       int   // the size of the largest
+	packet       int   // the size of the largest packet
 	broken       error // the queue cannot be read
 
 	cache                    *mrcache.Cache[fi.Registration]
@@ -38,7 +38,7 @@ type port struct {
 	ops        []*op // by the IDs of their contexts
 	spareOps   []*op
 	spareMoves *move
-	receives   int          // that there are
+	receives   int          // made so far, whether posted or not
 	reposts    []fi.Request // those of them that libfabric does not have
 	flying     int          // requests, but for receives
 	strays     int          // reads and writes under way that nobody waits for
@@ -138,7 +138,7 @@ func (p *port) Addresses() (own []fabric.Address) {
 
 func (p *port) Close() error {
 	d := p.device
-	d.mu.Lock() // so that a region that closes meanwhile is out of reach when it has
+	d.mu.Lock() // so that no region's Close returns while this window still exposes it
 	errs := []error{p.window.close()}
 	delete(d.ports, p)
 	d.mu.Unlock()

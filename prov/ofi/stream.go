@@ -55,7 +55,7 @@ func (l *link) header(kind wire.Kind) wire.Header {
 	return wire.Header{Token: l.theirs.Token, Seq: l.out.ring.Tail, Ack: l.in.Next, Kind: kind}
 }
 
-// newPacket queues one with room for up to n bytes, and returns that room. With no memory it returns nil.
+// newPacket queues a packet with room for up to n bytes, and returns that room. With no memory it returns nil.
 func (l *link) newPacket(kind wire.Kind, n int) (*op, []byte) {
 	p := l.port
 	size := min(wire.HeaderSize+n, p.packet, l.theirs.Packet)
@@ -107,7 +107,7 @@ func (l *link) Send(pieces [][]byte) (sent int) {
 // maxControls is twice what an honest peer can have this side queue.
 const maxControls = 2 * (3*wire.Slots + maxLasting)
 
-// control queues one, for the end of the poll or of the present call.
+// control queues c, to be sent at the end of the poll or of the present call.
 func (l *link) control(c wire.Control) {
 	if len(l.out.controls) == maxControls {
 		l.violate("it keeps asking, and acknowledges no answers")
@@ -248,7 +248,7 @@ func (l *link) receive(h wire.Header, packet []byte) {
 }
 
 func (l *link) deliver(packet []byte) {
-	h, _ := wire.ParseHeader(packet) // receive has
+	h, _ := wire.ParseHeader(packet) // its header was checked on arrival
 	body := packet[wire.HeaderSize:]
 	l.in.bytes += len(packet)
 	if h.Kind == wire.Bytes && len(body) > 0 && l.err == nil {

@@ -31,7 +31,7 @@ type port struct {
 	listeners listener.Set
 	addresses []fabric.Address
 	folder    *folder  // or nil
-	files     []string // in that
+	files     []string // its sockets in the folder
 	now       func() time.Duration
 	spans     []sys.Span
 	vector    sys.Vector

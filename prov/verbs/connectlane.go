@@ -24,7 +24,7 @@ var (
 	errLaneRefused = errors.New("the peer has no room for another queue pair; its log says why")
 )
 
-// mayHaveLanes reports whether large messages are reason enough for them.
+// mayHaveLanes reports whether large messages are reason enough to give the link lanes.
 func (l *link) mayHaveLanes() bool {
 	return !l.port.adapter.IWARP && (l.laneLease != nil || l.port.lanes < l.port.sizes.lanes)
 }

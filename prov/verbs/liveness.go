@@ -88,7 +88,7 @@ func (l *link) onKnockEvent(e ibv.CMEvent) {
 		return
 	case e.Step == ibv.Unreachable && e.Status > 0 && l.err == nil:
 		// A kernel accepts TCP connections for a process that is not running.
-		// This is the like: the link is up, and takes no bytes yet.
+		// The same goes here: the link is up, and takes no bytes yet.
 		l.heard = true
 		l.announce()
 	}

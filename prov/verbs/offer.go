@@ -158,7 +158,7 @@ func (l *link) TryRevoke(key []byte) engine.Revocation {
 	return engine.Undecided
 }
 
-// startRevocation puts one ahead of the transfers that wait. It needs a bounce buffer.
+// startRevocation puts a revocation ahead of the transfers that wait. It needs a bounce buffer.
 func (l *link) startRevocation(index, id uint32) bool {
 	p, n := l.port, &l.lane
 	if n.want(); n.trouble != nil {
@@ -179,7 +179,7 @@ func (l *link) startRevocation(index, id uint32) bool {
 	return true
 }
 
-// revocationEnded takes one that has run or, if it is not answered, been given up.
+// revocationEnded takes a revocation that has run or, if answered is false, was given up.
 func (l *link) revocationEnded(m *move, answered bool) {
 	index := uint32(m.from / wire.PlaceSize)
 	o := &l.offers.all[index]

@@ -8,8 +8,8 @@ import (
 	"github.com/weft-fabric/weft/prov/verbs/internal/ibv"
 )
 
-// probeState is that of a probe, which reads the peer's beacon over the queue pair for messages. Its end shows that the
-// peer's device is there, and has all that was sent before. A link has one at a time.
+// probeState tracks a link's one probe: a read of the peer's beacon over the queue pair for
+// messages. Its end shows that the peer's device is there, and has all that was sent before.
 type probeState struct {
 	flying bool
 	seq    uint32 // of the stream's next request, when it was posted

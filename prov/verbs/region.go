@@ -58,14 +58,14 @@ func (m *memory) hold(buf []byte) (entry, error) {
 }
 
 // A remoteRegion has a registration of its own, which Close must revoke even while a
-// local operation uses the buffer. So the first such operation makes it a second.
+// local operation uses the buffer. So the first such operation registers it again, for local use.
 type remoteRegion struct {
 	memory *memory
 	buf    []byte
 	entry  entry
 	key    []byte
 
-	lent  bool // it has been tried
+	lent  bool // lend has tried to fill in local
 	local entry
 }
 

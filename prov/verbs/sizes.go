@@ -43,9 +43,9 @@ const (
 type sizes struct {
 	chunk, transfer             int // bytes
 	credits, sends, accesses    int // requests of one link
-	farewells                   int // 1 if each link keeps a credit and two requests for one
+	farewells                   int // 1 if each link keeps a credit and two requests for its farewell
 	receiveBuffers, sendBuffers int
-	lanes                       int // the links that may have them just for large messages
+	lanes                       int // the most links that get lanes just for large messages
 }
 
 func sizesFor(a *ibv.Device, endpoint fabric.EndpointConfig, cfg Config, lockable int) sizes {

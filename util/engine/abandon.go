@@ -31,8 +31,8 @@ type cancels struct {
 // cancellation is what a cancelled operation has, and no other.
 type cancellation struct {
 	due       time.Duration
-	pause     time.Duration // since its revocation was last undecided, until it is due again
-	stalled   time.Duration // for so long
+	pause     time.Duration // between two tries of a revocation that is undecided
+	stalled   time.Duration // the time for which it has made no headway
 	activity  uint64        // the link's, at the last look
 	inCancels container.Node[operation]
 }

@@ -163,7 +163,7 @@ func (b *barrier) stop(err error) {
 	b.ch.ep.barriers = without(b.ch.ep.barriers, b)
 }
 
-// stopBarriers stops those that accepts picks.
+// stopBarriers stops the barriers for which accepts returns true.
 func (ep *endpoint) stopBarriers(err error, accepts func(*barrier) bool) {
 	for _, b := range slices.Clone(ep.barriers) {
 		if accepts(b) {

@@ -27,13 +27,13 @@ const (
 
 func nextLook(last time.Duration) time.Duration { return min(max(2*last, firstLook), lastLook) }
 
-// delivery is what a link knows about that. Positions count the bytes of frames.
+// delivery is what a link knows of how far its sends have come. Positions count the bytes of frames.
 type delivery struct {
 	given      sendbuf.Position // to the transport, when the link ended
 	arrived    sendbuf.Position // if told
 	goodbyeEnd sendbuf.Position // of this side's
 	told       bool             // the peer has said goodbye
-	down       bool             // the transport has said that it is
+	down       bool             // the transport has reported the link down
 	takenIn    uint64           // of the peer's stream, when Close began
 	short      int              // the Len of the OpPeerLost
 
@@ -186,7 +186,7 @@ func (l *link) fellShort(c Link, cause error) bool {
 	return l.up && l.out.promised > arrived
 }
 
-// noteLost keeps that for Flush and Close, unless the program reads it in q first.
+// noteLost keeps the loss of sends for Flush and Close, unless the program reads it in q first.
 func (l *link) noteLost(cause error, q *queue) {
 	err := &fabric.OpError{Op: fabric.OpSend.String(), Peer: l.from, Addr: l.describe(), Err: fmt.Errorf("%w: %w", fabric.ErrUndelivered, cause)}
 	l.ep.addReport(l.from, report{lost: l.ep.newsIn(q, err)})

@@ -8,8 +8,8 @@
 // reliable, ordered stream of bytes, which the medium may cut anywhere. These
 // four never gain a method. Anything more is an optional interface: [Admitter],
 // [Framer], [Holder], [Tracker], [Offerer], [Revoker], [Mover], [Stopper], [Registrar],
-// [BarrierPort], [DatagramDevice] and [Reporter]. A medium with no connections of its
-// own can use another's, by [Host.Borrow].
+// [BarrierPort], [DatagramDevice], [Backlogger], [Locator], [Relistener] and [Reporter].
+// A medium with no connections of its own can use another's, by [Host.Borrow].
 //
 // # Calls and upcalls
 //

@@ -47,7 +47,7 @@ func (ep *endpoint) join(h fabric.Peer, at netip.AddrPort, key uint64) error {
 		return fabric.ErrClosed
 	case !ok:
 		return fmt.Errorf("%w: the provider lacks the capability %v", fabric.ErrNotSupported, fabric.Multicast)
-	case ep.peer(h) == nil: // which has Remove tell this endpoint
+	case ep.peer(h) == nil: // this also makes the state by which Remove finds the group
 		return fabric.ErrBadPeer
 	}
 	for _, joined := range d.groups {

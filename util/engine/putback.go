@@ -36,7 +36,7 @@ type matched struct {
 	inUnfilled, inParts container.Node[operation]
 }
 
-// returned are the hidden messages of one flow.
+// returned holds the hidden messages of one flow.
 type returned struct {
 	hidden   container.List[message]
 	standIns int // that some of them wait for

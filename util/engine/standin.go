@@ -30,7 +30,7 @@ var (
 	errBothCanceled = fmt.Errorf("%w on both sides, when it had left and not yet arrived", fabric.ErrCanceled)
 )
 
-// standInFor makes one that drops all the data that is still to come.
+// standInFor makes a stand-in for o, which drops all the data that is still to come.
 func (l *link) standInFor(o *operation) *operation {
 	g := l.ep.newOperation(o.kind, l.from, 0, 0)
 	g.useLink(l)

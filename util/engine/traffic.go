@@ -32,7 +32,7 @@ func countRecvs(t *fabric.Traffic, count, bytes int) {
 	t.BytesReceived += uint64(bytes)
 }
 
-// handOver moves the peer's counts to others.
+// handOver moves the peer's counts to another total.
 func (p *peer) handOver(to *fabric.Traffic) {
 	to.Add(p.traffic)
 	p.traffic = fabric.Traffic{}

@@ -102,7 +102,7 @@ var (
 
 // Stats counts what a cache has done, and what it holds.
 type Stats struct {
-	Searches      uint64 // calls of Search and Find
+	Searches      uint64 // calls of Search, Hold and Find
 	Hits          uint64 // those that found an entry
 	Deletes       uint64 // successful calls of Delete
 	Merges        uint64 // entries replaced by a union

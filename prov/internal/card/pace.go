@@ -50,7 +50,7 @@ func (p *Pace) Rests(thorough bool) bool {
 	return p.idle > restAfter && p.idle%restStride != 0 && !thorough
 }
 
-// Polled ends any other.
+// Polled ends a poll that did not rest.
 func (p *Pace) Polled(thorough, found bool) {
 	if found {
 		p.idle = 0

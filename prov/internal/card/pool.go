@@ -59,7 +59,7 @@ type Pool struct {
 	Shortage    error // why it last failed to grow
 
 	free    []*Chunk
-	slabs   []func() error // that free them
+	slabs   []func() error // each frees the memory of one grow
 	retryAt time.Time
 }
 

@@ -68,7 +68,7 @@ type Endpoint struct {
 // An Address stands for a peer in one endpoint.
 type Address uint64
 
-// OpenEndpoint opens one.
+// OpenEndpoint opens an endpoint, with its address vector and its queues.
 func (d *Domain) OpenEndpoint() (e *Endpoint, err error) {
 	e = &Endpoint{domain: d, Descriptor: -1}
 	d.mu.Lock()

@@ -64,7 +64,7 @@ type Context uint64
 
 const contextsAtOnce = 256
 
-// NewContext returns one whose ID is the number of those made before.
+// NewContext returns a context whose ID is the number of those made before.
 func (d *Domain) NewContext() Context {
 	d.mu.Lock()
 	defer d.mu.Unlock()

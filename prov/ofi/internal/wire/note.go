@@ -90,7 +90,7 @@ func (h Hello) Append(b []byte) []byte {
 	return append(append(append(b, byte(len(h.Provider))), h.Provider...), h.Name...)
 }
 
-// ParseHello decodes one.
+// ParseHello decodes what Append wrote.
 func ParseHello(b []byte) (Hello, error) {
 	if len(b) > 0 && b[0] != Version {
 		return Hello{}, fmt.Errorf("it speaks version %d of the ofi protocol, not %d", b[0], Version)

@@ -90,7 +90,7 @@ type UD struct {
 	again                [Batch]C.uint32_t // slots to post
 }
 
-// OpenUD opens one on the port that id is bound to.
+// OpenUD opens a queue pair on the port that id is bound to.
 func OpenUD(id ID) (*UD, error) {
 	u := new(UD)
 	for _, step := range []func(ID) error{u.locate, u.create, u.start} {
@@ -288,7 +288,7 @@ func (w Way) GID() netip.Addr { return netip.AddrFrom16(w.c.grh.dgid) }
 // A Handle is a Way that the device knows. The zero value is none.
 type Handle struct{ c *C.struct_ibv_ah }
 
-// NewHandle makes one. On Ethernet the kernel may wait for the neighbour's address.
+// NewHandle makes the handle of a way. On Ethernet the kernel may wait for the neighbour's address.
 func (u *UD) NewHandle(w Way) (Handle, error) {
 	h, errno := C.weft_ibv_create_ah(u.pd, &w.c)
 	if h == nil {

@@ -90,7 +90,7 @@ func (v *Vector) Retire(p fabric.Peer) {
 	}
 }
 
-// A Lookup is one of a host name, in the background.
+// A Lookup resolves a host name in the background.
 type Lookup struct {
 	cancel context.CancelFunc
 	done   chan struct{}

@@ -14,7 +14,7 @@ const (
 // A Datagram is the header of a message that travels alone.
 type Datagram struct {
 	Flags     Flags // Untagged and WithData
-	WellKnown bool  // the sender's name is
+	WellKnown bool  // the sender has a well-known name
 	Channel   uint16
 	Key       uint64   // admits to the receiver, or to the group
 	ReplyKey  uint64   // admits to the sender
