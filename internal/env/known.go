@@ -25,7 +25,7 @@ var Known = []Entry{
 	{Name: Log, Default: "off"},
 	{Name: PeerTimeout, Default: "30s"},
 	{Name: ConnectTimeout, Default: "10s"},
-	{Name: Linger, Default: "5s"},
+	{Name: Linger, Default: "5s, or no limit in comm"},
 	{Name: EagerLimit, Default: "16K, or more where that pays"},
 	{Name: Wait, Default: "50us, or 1ms in comm"},
 	{Name: UnexpectedBytes, Default: "64M"},

@@ -4,8 +4,8 @@
 // It needs cgo and the build tag ofi. At run time it loads libfabric.so.1. If any of these is
 // missing, or no provider of libfabric fits, discovery says so and the other providers still work.
 //
-// Each link has a TCP connection too, which carries no messages: it finds the peer, and tells a
-// dead one from a stopped one. See docs/ofi.md, which also says what this has and has not run on.
+// Each link has a TCP connection too, which finds the peer, tells a dead one from a stopped one,
+// and repeats packets that were not acknowledged. See docs/ofi.md, which also says what this has and has not run on.
 package ofi
 
 import (

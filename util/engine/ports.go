@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -92,7 +93,7 @@ func (ep *endpoint) nameWellKnown(listen netip.AddrPort, addresses []fabric.Addr
 	}
 	name, err := fabric.NameParts{WellKnown: best}.Name()
 	if err != nil {
-		return err
+		return fmt.Errorf("a transport that is given Host.Listen must report a host and port, or refuse: %w", err)
 	}
 	if listen.Addr().IsUnspecified() {
 		addresses = slices.Insert(addresses, 1, fabric.Address{Addr: netip.AddrPortFrom(debianHost, listen.Port()).String()})
