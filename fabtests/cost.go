@@ -118,12 +118,20 @@ func (r *rank) soon(done func() bool) bool {
 }
 
 // allocatesNothing runs rounds on both ranks, and counts allocations in rank 1.
-// Pools and the runtime allocate now and then, but not in every other round.
+// Pools and the runtime allocate now and then, but not in every other round. Some
+// pools fill all at once, as at the first unexpected message, which timing may put in
+// any round. That spoils one of two counts.
 func (r *rank) allocatesNothing(what string, round func()) {
 	rounds := max(r.count(40, 10000), 40)
 	for range rounds / 2 {
 		round()
 	}
+	if made := min(r.allocationsIn(rounds, round), r.allocationsIn(rounds, round)); r.id == 1 {
+		require.Less(r, made, rounds/2, "allocations in %d rounds of %s", rounds, what)
+	}
+}
+
+func (r *rank) allocationsIn(rounds int, round func()) int {
 	excused := func() int { return 0 }
 	if link, _ := r.ep.PeerInfo(r.other); r.id == 1 && link.TLS != nil {
 		excused = recordAllocations()
@@ -132,9 +140,8 @@ func (r *rank) allocatesNothing(what string, round func()) {
 	for range rounds {
 		round()
 	}
-	if made := allocations() - before; r.id == 1 {
-		require.Less(r, made-excused(), rounds/2, "allocations in %d rounds of %s", rounds, what)
-	}
+	made := allocations() - before
+	return made - excused()
 }
 
 // frugally posts, and waits for one success. It allocates nothing itself, and
