@@ -17,7 +17,7 @@ func TestUnixConformance(t *testing.T) { fabtests.Test(t, Provider(), fabtests.O
 // The conformance suite cannot fill a backlog, since it does not know the medium.
 func TestFullBacklogOnlyDelaysADial(t *testing.T) {
 	domain := must(must(fabric.Query(Provider(), fabric.Hints{})).Open())
-	defer domain.Close()
+	defer func() { _ = domain.Close() }() // a link that is still up may be reported as lost
 	addresses := must(domain.OpenAddressVector())
 	open := func() fabric.Endpoint {
 		cq := must(domain.OpenCQ(fabric.CQConfig{ManualProgress: true}))
@@ -39,8 +39,7 @@ func TestFullBacklogOnlyDelaysADial(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
 	for !request.Done() && ctx.Err() == nil {
-		client.Progress()
-		server.Progress()
+		must(0, errors.Join(client.Progress(), server.Progress()))
 	}
 	if _, err := request.Wait(ctx); err != nil {
 		t.Fatal(err)
