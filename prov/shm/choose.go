@@ -15,7 +15,8 @@ const (
 	byRing
 
 	sizeClasses = 5   // from pullSize up, each four times the last
-	trialEvery  = 128 // spells between two trials of the slower way
+	firstTrial  = 8   // spells until the slower way is tried again, since its first times were cold
+	trialEvery  = 128 // and between two trials, once that number has doubled up to this
 	trialLength = 2   // the first spell after a change has cold caches
 
 	// A pull takes the lines of the sender's buffer from its cache. The sender pays for that
@@ -71,7 +72,9 @@ func (c *sizeClass) next() int {
 	if c.costOf(byRing) < pullWeight*c.costOf(byPull) {
 		way = byRing
 	}
-	if c.spells++; c.spells%trialEvery >= trialEvery-trialLength {
+	c.spells++
+	every := min(max(1<<bits.Len(uint(c.spells)), firstTrial), trialEvery)
+	if c.spells%every >= every-trialLength {
 		return byRing + byPull - way
 	}
 	return way

@@ -34,6 +34,24 @@ func TestChooserFollowsTheQuickerWay(t *testing.T) {
 	require.Greater(t, share(1<<20, [2]time.Duration{byPull: 200, byRing: 100}), 70, "a trial finds that the other got quicker")
 }
 
+func TestChooserSoonDoubtsAColdStart(t *testing.T) {
+	var (
+		c     chooser
+		clock time.Duration
+		tries [2]int
+	)
+	now := func() time.Duration { return clock }
+	for range 3 * firstTrial {
+		way, took := c.start(pullSize, now), [2]time.Duration{byPull: 20, byRing: 10}
+		if tries[way]++; way == byRing && tries[way] <= trialLength {
+			took[way] = 100 // its pages are new
+		}
+		clock += took[way]
+		c.arrived(way, pullSize, now)
+	}
+	require.Greater(t, tries[byRing], tries[byPull])
+}
+
 func TestMessagesOfManyLapsAreAlwaysPulled(t *testing.T) {
 	const ringSize, count = 64 << 10, 3 * trialLength
 	cfg := manual

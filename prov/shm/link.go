@@ -58,6 +58,7 @@ func (l *link) SendFrame(a, b, c, d uint64, payload []byte) bool {
 	le.PutUint64(s.inline[8:], b)
 	le.PutUint64(s.inline[16:], c)
 	r.publish(s, packed|len(payload), 0)
+	r.warmLaterSlot()
 	if claim(r.readerAsleep) {
 		l.ring()
 	}

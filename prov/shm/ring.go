@@ -209,6 +209,11 @@ func (r *ring) askFor(n int) { prefetchToWrite(r.room(n)) }
 // back, so it is for when the peer is busy, or awaits an answer that is about to leave.
 func (r *ring) warmSlot() { prefetchToWrite(r.slot().inline[:1]) }
 
+// warmLaterSlot is askFor for a slot that the peer does not watch yet, and holds only from the last lap.
+func (r *ring) warmLaterSlot() {
+	prefetchToWrite(r.slots[int(r.slotPos+2)&(len(r.slots)-1)].inline[:])
+}
+
 // unread counts the bytes of the stream that a reader which has gone had not taken.
 func (r *ring) unread() (n int) {
 	for back := range min(r.slotPos-*r.lastRead, uint32(len(r.slots))) {
