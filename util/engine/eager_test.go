@@ -7,6 +7,7 @@ import (
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/credit"
+	"github.com/weft-fabric/weft/util/engine/internal/wire"
 )
 
 const (
@@ -107,4 +108,43 @@ func TestCallersEagerLimitOverridesTheTransports(t *testing.T) {
 	for _, size := range []int{usualLimit + 1, awaitedLimit} {
 		require.Equal(t, 2*awaitedRun, p.announcedOf(2*awaitedRun, size))
 	}
+}
+
+func TestAnAnswerCarriesTheCreditOfALargeMessage(t *testing.T) {
+	net := newSimNet(1)
+	net.traits = Traits{Coalesce: true, EagerLimit: raisedLimit, AwaitedLimit: awaitedLimit}
+	cfg := fabric.EndpointConfig{Window: 2 * awaitedLimit}
+	a, b := newRig(t, net, fabric.DomainConfig{}, cfg), newRig(t, net, fabric.DomainConfig{}, cfg)
+	there, back := &eagerPair{a, b, a.insert(b.ep.Name())}, &eagerPair{b, a, b.insert(a.ep.Name())}
+	for range awaitedRun {
+		there.pass(awaitedLimit, true)
+		back.pass(awaitedLimit, true)
+	}
+	link := b.ep.linkOf(back.to)
+	// ask has b take a message, in as few polls as it can, and returns the bytes that b has sent for it.
+	ask := func() int {
+		before, got := link.out.End(), make([]fabric.Completion, 1)
+		require.NoError(t, b.ep.Recv(make([]byte, awaitedLimit), fabric.RecvOp{}))
+		require.NoError(t, a.ep.Send(noise[:awaitedLimit], fabric.SendOp{To: there.to, Flags: fabric.Quiet}))
+		for n := 0; n == 0; {
+			runRound(a)
+			var err error
+			n, err = b.cq.Read(got)
+			require.NoError(t, err)
+		}
+		return int(link.out.End() - before)
+	}
+	inHand := func() int { return a.ep.linkOf(there.to).flow(0).credit.InHand[credit.Bytes] }
+
+	require.Zero(t, ask())
+	before := link.out.End()
+	require.False(t, back.pass(awaitedLimit, true))
+	require.EqualValues(t, wire.HeaderSize+awaitedLimit, link.out.End()-before, "the answer and no more")
+	require.Equal(t, cfg.Window, inHand())
+
+	require.Zero(t, ask())
+	runAll(a, b)
+	require.Equal(t, cfg.Window, inHand(), "with no answer, the next poll pays")
+
+	require.Equal(t, wire.HeaderSize, ask(), "a side that no longer answers pays at once")
 }

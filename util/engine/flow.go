@@ -28,6 +28,7 @@ type flow struct {
 
 	awaited     int  // see awaitedRun
 	toldAwaited bool // the peer may be counting on posted receives
+	deferred    *deferredCredit
 
 	returned returned                  // see putback.go
 	parts    container.List[operation] // see unfilled.go

@@ -253,11 +253,16 @@ func (l *link) onEager(h wire.Header, data []byte) (used int) {
 
 func (l *link) matchAndReceive(h wire.Header, payload []byte) {
 	f, o := l.matchEager(h)
-	if o != nil && o.takesWhole(len(payload)) && !o.refuses(h) && f.space.tagged.unfilled.Empty() {
+	switch {
+	case o != nil && o.takesWhole(len(payload)) && !o.refuses(h) && f.space.tagged.unfilled.Empty():
 		countRecvs(&l.peer.traffic, 1, len(payload))
 		o.completeWith(h, l.from, payload)
 		f.eagerEnded(h, wire.OK)
-	} else {
+	case o == nil && l.err == nil && f.account.Affords(credit.Bytes, credit.Cost(len(payload))):
+		kept := l.loop.Buffers.Get(len(payload))
+		copy(kept, payload)
+		f.storeEager(h, kept)
+	default:
 		f.receiveInSteps(h, o, payload)
 	}
 }
@@ -387,8 +392,8 @@ func (o *operation) bind(e envelope, claimed bool) {
 	}
 }
 
-// The rest is for a payload that one copy cannot put in its place: it has no
-// receive, or it or its buffer is in pieces.
+// The rest is for a payload that one copy cannot put in its place, as when it or
+// its buffer is in pieces.
 
 func (f *flow) receiveInSteps(h wire.Header, o *operation, payload []byte) {
 	l := f.link
@@ -419,7 +424,9 @@ func (f *flow) expectEager(h wire.Header, o *operation) {
 // eagerEnded sends what the peer is owed for an eager message that was not stored.
 func (f *flow) eagerEnded(h wire.Header, s wire.Status) {
 	f.account.Owe(credit.Cost(h.Length()))
-	f.account.Repay()
+	if h.Length() <= f.link.via.raisedLimit || !f.deferCredit(h.Length()) {
+		f.account.Repay()
+	}
 	if h.Has(wire.Ack) {
 		f.link.reply(wire.Done(h.ID(), s))
 	}

@@ -45,23 +45,31 @@ func (m *message) cost() (credit.Kind, int) {
 
 // onUnexpected ends an eager frame that had no receive when it began.
 func (f *flow) onUnexpected(h wire.Header, payload []byte) {
-	l := f.link
-	if o := f.takeReceive(h, len(payload)); o != nil {
-		o.bind(f.envelope(h, len(payload)), false)
-		o.fill(payload)
-		o.complete(nil)
-		f.eagerEnded(h, wire.OK)
-	} else if l.ep.closing {
-		f.eagerEnded(h, wire.Dropped)
-	} else {
-		f.store(h, len(payload), payload)
-		f.tellIfUnawaited(len(payload))
-		if h.Has(wire.Ack) {
-			l.reply(wire.Done(h.ID(), wire.OK))
-		}
+	o := f.takeReceive(h, len(payload))
+	if o == nil {
+		f.storeEager(h, payload)
 		return
 	}
-	l.loop.Buffers.Put(payload)
+	o.bind(f.envelope(h, len(payload)), false)
+	o.fill(payload)
+	o.complete(nil)
+	f.eagerEnded(h, wire.OK)
+	f.link.loop.Buffers.Put(payload)
+}
+
+// storeEager ends an eager frame that has no receive. It takes over the payload.
+func (f *flow) storeEager(h wire.Header, payload []byte) {
+	l := f.link
+	if l.ep.closing {
+		f.eagerEnded(h, wire.Dropped)
+		l.loop.Buffers.Put(payload)
+		return
+	}
+	f.store(h, len(payload), payload)
+	f.tellIfUnawaited(len(payload))
+	if h.Has(wire.Ack) {
+		l.reply(wire.Done(h.ID(), wire.OK))
+	}
 }
 
 // store keeps a message that no receive awaits. It takes over the payload.
