@@ -18,6 +18,15 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
+  exclusions:
+    rules:
+      # The linter overlooks that a table fixes these signatures.
+      - linters: [unparam]
+        path: ^(cmd/weft/(helpers|programs)|comm/local)_test\.go$
+        text: is always nil
+      # It overlooks a call through an interface too.
+      - linters: [unused]
+        text: valueKind
 formatters:
   enable:
     - gofmt
