@@ -3,11 +3,13 @@ package docs
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -17,7 +19,9 @@ var (
 	program = regexp.MustCompile("(?s)```go\n(package main\n.*?)```")
 	sample  = regexp.MustCompile("(?s)```go\n(.*?)```")
 	unused  = regexp.MustCompile(`(?m)^(#.*|.*(declared|imported) and not used.*)\n`)
-	link    = regexp.MustCompile(`\]\(([^)#:\s]+)(#[^)]*)?\)`)
+	link    = regexp.MustCompile(`\]\(([^)#:\s]*)(?:#([^)]*))?\)`)
+	heading = regexp.MustCompile(`(?m)^#+ (.*)`)
+	marks   = regexp.MustCompile(`[^\w -]`)
 	code    = regexp.MustCompile("(?s)```.*?```|`[^`]*`")
 )
 
@@ -71,12 +75,25 @@ func TestFragmentsCompile(t *testing.T) {
 	}
 }
 
+func anchors(t *testing.T, page string) (all []string) {
+	text, err := os.ReadFile(page)
+	require.NoError(t, err)
+	for _, m := range heading.FindAllStringSubmatch(strings.ToLower(string(text)), -1) {
+		all = append(all, strings.ReplaceAll(marks.ReplaceAllString(m[1], ""), " ", "-"))
+	}
+	return all
+}
+
 func TestLinksLeadSomewhere(t *testing.T) {
 	texts := pages(t)
 	for name, text := range texts {
 		for _, m := range link.FindAllSubmatch(code.ReplaceAll(text, nil), -1) {
-			_, err := os.Stat(filepath.Join(filepath.Dir(name), string(m[1])))
+			target := filepath.Join(filepath.Dir(name), cmp.Or(string(m[1]), filepath.Base(name)))
+			_, err := os.Stat(target)
 			require.NoError(t, err, name)
+			if len(m[2]) > 0 {
+				require.Contains(t, anchors(t, target), string(m[2]), "%s links to %s", name, target)
+			}
 		}
 		if filepath.Dir(name) == "." {
 			require.Contains(t, string(texts["../README.md"]), "(docs/"+name+")", "the README's table lists every page")
