@@ -39,6 +39,7 @@ func (ep *endpoint) close() (first bool, err error) {
 	}
 	defer close(ep.beginClose())
 	regions := ep.revokeAll()
+	ep.endNotices()
 	ep.stopReceiving()
 	ep.linger(ep.delivered)
 	ep.sayGoodbye()

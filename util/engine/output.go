@@ -167,9 +167,13 @@ func (l *link) stream(o *operation) {
 	l.flushSoon()
 }
 
+// hasBatch reports whether there is payload to queue. The peer reads none that follows a goodbye,
+// so its send must not succeed.
+func (l *link) hasBatch() bool { return !l.out.bulk.Empty() && l.delivery.goodbyeEnd == 0 }
+
 func (l *link) queueBatch() {
-	out := &l.out
-	for o := out.bulk.First(); o != nil && out.Len() < out.batch; o = out.bulk.First() {
+	for out := &l.out; l.hasBatch() && out.Len() < out.batch; {
+		o := out.bulk.First()
 		n := min(o.want-o.moved, out.batch, maxData)
 		h := wire.Data(0, n, o.remote)
 		if o.awaitsDone() {
@@ -221,7 +225,7 @@ func (l *link) mayFollow() bool {
 // Flush hands the output to the transport.
 func (l *link) Flush() {
 	out := &l.out
-	for round := 0; out.ready && (out.Len() > 0 || !out.bulk.Empty()); round++ {
+	for round := 0; out.ready && (out.Len() > 0 || l.hasBatch()); round++ {
 		if round == flushRounds {
 			l.loop.DeferFlush(&out.Output)
 			break

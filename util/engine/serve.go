@@ -2,6 +2,7 @@ package engine
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/weft-fabric/weft/fabric"
 	"github.com/weft-fabric/weft/util/engine/internal/container"
@@ -169,15 +170,28 @@ func (s *space) retryNotices() {
 		if ch == nil && s == l.ep.space {
 			ch = &l.ep.channel
 		}
-		if ch == nil || ch.recvCQ.full() {
+		switch room := ch != nil && !ch.recvCQ.full(); {
+		case !room && !l.ep.closing:
 			return
-		}
-		if l.err == nil {
+		case l.err != nil:
+		case !room: // and none may ever come
+			o.extra.status = wire.Dropped
+			l.answer(o)
+		default:
 			ch.raise(ch.recvCQ, fabric.Completion{
 				Op: fabric.OpRemoteWrite, Context: o.extra.region.Info.context, Peer: l.from, Data: o.data,
 				Len: o.want, Size: o.want, Offset: int(o.extra.offset),
 			})
 			l.answer(o)
+		}
+	}
+}
+
+// endNotices is for Close. Only writes to the domain's regions can be left, since those stay open.
+func (ep *endpoint) endNotices() {
+	for _, o := range slices.Collect(ep.served.All()) {
+		if o.state == opNoticing {
+			o.extra.space.retryNotices()
 		}
 	}
 }

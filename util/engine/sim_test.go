@@ -61,6 +61,17 @@ func TestSimulation(t *testing.T) {
 	}
 }
 
+// These seeds reach what the first thousands do not. A change to the simulation gives them other runs.
+func TestSimulationOfRareSeeds(t *testing.T) {
+	for seed, what := range map[uint64]string{
+		35816: "Close, while a write with data to a domain's region waits for room in the queue",
+		36146: "Disconnect, while a send has batches left that would follow the goodbye",
+	} {
+		_, failure := simulate(seed, false)
+		require.Empty(t, failure, what)
+	}
+}
+
 func TestSimulationReplays(t *testing.T) {
 	last := ""
 	for seed := range uint64(25) {

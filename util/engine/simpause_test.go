@@ -66,7 +66,7 @@ func (n *simNode) pause() {
 // checkCancelsEnd checks that no cancel waits for a peer, but where the manual says that it may.
 func (n *simNode) checkCancelsEnd() {
 	for _, o := range n.ep.liveOperations() {
-		if o.canceled && o.link.cancels.looked > o.extra.due && o.link.version > handshake.Version1 && o.extra.transfer.Kind == 0 {
+		if o.canceled && o.link.cancels.looked > o.extra.due && o.link.version > handshake.Version1 && o.link.err == nil && o.extra.transfer.Kind == 0 {
 			must(o.deservesToFinish(true), "node %d: %v %d was cancelled, and waits in state %d", n.slot, o.kind, o.context, o.state)
 		}
 	}

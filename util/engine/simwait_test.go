@@ -188,6 +188,11 @@ func (n *simNode) beginClose() {
 		err := n.ep.Close()
 		n.logf("closed: %v", err)
 		n.noteWarning(err)
+		for slot := range n.nodes {
+			if n.now >= n.ep.closure.deadline { // its peers received too slowly; checkLossTold still applies
+				n.disturb(n.slot, slot)
+			}
+		}
 		n.events++
 		n.closed = true
 		for n.read(8) > 0 {
